@@ -1,0 +1,1 @@
+"""Hydra's config groups, the ready recipes and the JSON Schema that checks them."""

@@ -1,0 +1,61 @@
+defaults:
+  - _self_
+  - quantize: none
+  - backend: torch
+  - gpu: local
+  - launcher: mpi
+  - pipeline: default
+
+model:
+  source: null        # a Hub id or a folder
+  revision: null
+  dtype: auto
+  rope_theta: null
+  rope_scaling: null
+  vocab_size: null
+  config: null        # the contents of a config.json, for `plan` with no source
+
+parallel: {tp: 1, pp: 1, dp: 1}
+device: auto
+
+limits:
+  max_batch_size: 256
+  max_seq_len: null   # the model's own, up to 8192
+  max_batch_tokens: 8192
+  kv_dtype: auto
+
+memory:
+  host: null          # what is available
+  gpu_fraction: 0.92  # of what is free
+
+validate:
+  text: null
+  window: 512
+  windows: 16
+  max_kl: null
+
+benchmark:
+  batch_sizes: null
+  lengths: null
+
+until: null
+force: []
+store: ${oc.env:SHARDWRIGHT_STORE,null}
+output: null
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  job:
+    name: shardwright
+    chdir: false
+  job_logging:
+    formatters:
+      bare: {format: "%(message)s"}
+    handlers:
+      console: {stream: "ext://sys.stderr", level: WARNING, formatter: bare}
+  hydra_logging:
+    handlers:
+      console: {stream: "ext://sys.stderr"}

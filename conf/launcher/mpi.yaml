@@ -1,0 +1,2 @@
+_target_: shardwright.pipelines.launchers.Mpi
+workers: null

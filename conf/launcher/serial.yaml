@@ -1,0 +1,1 @@
+_target_: shardwright.pipelines.launchers.Serial

@@ -1,0 +1,60 @@
+# Raise a stage's version whenever a change to the code changes what it writes.
+stages:
+  download:
+    _target_: shardwright.stages.download.run
+    survey: shardwright.stages.download.survey
+    version: 1
+    settings:
+      source: ${model.source}
+      revision: ${model.revision}
+  convert:
+    _target_: shardwright.stages.convert.run
+    version: 1
+    needs: [download]
+    settings:
+      dtype: ${model.dtype}
+      rope_theta: ${model.rope_theta}
+      rope_scaling: ${model.rope_scaling}
+      vocab_size: ${model.vocab_size}
+  quantize:
+    _target_: shardwright.stages.quantize.run
+    version: 1
+    needs: [convert]
+    settings: ${quantize}
+  shard:
+    _target_: shardwright.stages.shard.run
+    survey: shardwright.stages.shard.survey
+    version: 1
+    needs: [convert, quantize]
+    settings:
+      tp: ${parallel.tp}
+      pp: ${parallel.pp}
+  build:
+    _target_: shardwright.stages.build.run
+    survey: shardwright.stages.build.survey
+    version: 1
+    needs: [convert, quantize, shard]
+    settings:
+      backend: ${backend.name}
+      device: ${device}
+      gpu: ${gpu}
+      parallel: ${parallel}
+      limits: ${limits}
+      gpu_fraction: ${memory.gpu_fraction}
+  validate:
+    _target_: shardwright.stages.validate.run
+    survey: shardwright.stages.validate.survey
+    version: 1
+    needs: [convert, quantize, shard, build]
+    files: ["${validate.text}"]
+    settings:
+      device: ${device}
+      checks: ${validate}
+  benchmark:
+    _target_: shardwright.stages.benchmark.run
+    survey: shardwright.stages.benchmark.survey
+    version: 1
+    needs: [convert, shard, build, validate]
+    settings:
+      device: ${device}
+      sweep: ${benchmark}

@@ -1,0 +1,2 @@
+method: fp8
+group_size: null

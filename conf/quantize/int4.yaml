@@ -1,0 +1,2 @@
+method: int4
+group_size: null

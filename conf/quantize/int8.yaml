@@ -1,0 +1,2 @@
+method: int8
+group_size: null

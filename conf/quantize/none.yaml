@@ -1,0 +1,2 @@
+method: none
+group_size: null

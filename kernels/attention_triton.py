@@ -1,0 +1,199 @@
+"""Paged attention on a GPU: one kernel rotates and stores, another attends."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardwright.kernels import launch
+from shardwright.kernels.attention import Attention, Batch
+from shardwright.kernels.launch import await_previous
+from shardwright.kernels.operands import PAGE
+from shardwright.kernels.transfer import upload
+
+_PAGE = tl.constexpr(PAGE)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_LEAST_SPLIT = tl.constexpr(4)  # pages: combining costs more than it saves on fewer
+_MOST_SPLITS = 64
+
+
+def attend(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
+    tokens, (_, kv_heads, cells, size) = len(qkv), layer.cache.shape
+    queries, out = qkv.new_empty(tokens, layer.heads * size), qkv.new_empty(tokens, layer.heads * size)
+    shape = {"HEADS": layer.heads, "KV_HEADS": kv_heads, "SIZE": size, "WIDE": max(16, triton.next_power_of_2(size))}
+    stored = (layer.cache, layer.cache_scales, cells // PAGE)
+    q_norm, k_norm = layer.q_norm, layer.k_norm
+    norms = (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, 0.0)
+    turning = 0 if batch.rotation is None else batch.rotation.shape[-1]
+    _rotate_and_store[tokens, triton.cdiv(layer.heads + 2 * kv_heads, 16)](
+        qkv, queries, *stored, batch.cells, batch.rotation, batch.query_scales, *norms,
+        PAIRS=turning, BLOCK=16, **shape, **launch.chained(),
+    )  # fmt: skip
+
+    group = layer.heads // kv_heads
+    common = (queries, out, *stored, batch.table, batch.slots, batch.positions, layer.alibi, layer.scale)
+    shape |= {
+        "TABLE": batch.table.shape[1],
+        "WINDOW": layer.window,
+        "KEYS": PAGE if qkv.dtype.itemsize * size <= 256 else PAGE // 2,
+        **launch.chained(),
+    }
+    if batch.singles:
+        rows = max(16, triton.next_power_of_2(group))
+        splits = min(_MOST_SPLITS, max(1, 2 * launch.processors() // (batch.singles * kv_heads)))
+        scratch = _split_scratch(qkv.device, rows, shape["WIDE"])
+        _attend[batch.singles, kv_heads, splits](*common, None, *scratch, ROWS=rows, num_stages=3, **shape)
+    if len(batch.spans) > batch.singles:
+        rows = max(128 if qkv.dtype.itemsize * size <= 256 else 32, triton.next_power_of_2(group))
+        if batch.tiles is None:
+            batch.tiles = _tiles(batch, rows // group)
+        _attend[len(batch.tiles), kv_heads, 1](
+            *common, batch.tiles, None, None, ROWS=rows, num_warps=8 if rows > 64 else 4, num_stages=3, **shape
+        )
+    return out
+
+
+def _tiles(batch: Batch, tokens: int) -> Tensor:
+    """Later tiles of a span have more to read, so they start first."""
+    tiles = [
+        (span.row + start, min(tokens, span.length - start))
+        for span in batch.spans[batch.singles :]
+        for start in range(0, span.length, tokens)
+    ]
+    return upload(torch.tensor(tiles[::-1], dtype=torch.int32), batch.table.device)
+
+
+@cache
+def _split_scratch(device: torch.device, rows: int, wide: int) -> tuple[Tensor, Tensor]:
+    """Room for the splits' partial results, and counters that every launch leaves at zero."""
+    programs = 2 * launch.processors()
+    partial = torch.empty(programs, rows * (wide + 2), dtype=torch.float32, device=device)
+    return partial, torch.zeros(programs, dtype=torch.int32, device=device)
+
+
+@triton.jit(do_not_specialize=["pages"], do_not_specialize_on_alignment=["Cells"])
+def _rotate_and_store(
+    QKV, Queries, Cache, Scales, pages, Cells, Rotation, QueryScales, QNorm, KNorm, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDE: tl.constexpr,
+    PAIRS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    feature = tl.arange(0, WIDE)[None, :]
+    real = (head < HEADS + 2 * KV_HEADS) & (feature < SIZE)
+    is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
+    other = tl.where(feature < PAIRS, feature + PAIRS, feature - PAIRS)
+    source = QKV + (token * (HEADS + 2 * KV_HEADS) + head) * SIZE
+    await_previous(CHAINED)
+    x = tl.load(source + feature, real, other=0.0).to(tl.float32)
+    partner = tl.load(source + other, real, other=0.0).to(tl.float32)
+    if QNorm is not None:
+        inverse = tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + eps)
+        weights = tl.where(is_q, QNorm, KNorm)
+        x = tl.where(is_v, x, x * inverse * tl.load(weights + feature, real, other=0.0))
+        partner *= inverse * tl.load(weights + other, real, other=0.0)
+    if PAIRS > 0:
+        turns = feature < 2 * PAIRS
+        angle = Rotation + token * 2 * PAIRS + feature % PAIRS
+        cos, sin = tl.load(angle, turns, other=1.0), tl.load(angle + PAIRS, turns, other=0.0)
+        x = tl.where(is_v, x, x * cos + partner * tl.where(feature < PAIRS, -sin, sin))
+    query = x
+    if QueryScales is not None:
+        query *= tl.load(QueryScales + token)
+    tl.store(Queries + (token * HEADS + head) * SIZE + feature, query, real & is_q)
+
+    cell = (head - HEADS).to(tl.int64) * pages * _PAGE + tl.load(Cells + token)
+    if Scales is not None:
+        reach: tl.constexpr = 127.0 if Cache.dtype.element_ty == tl.int8 else 448.0
+        scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-12)[:, None] / reach
+        tl.store(Scales + cell, scale, (head >= HEADS) & (head < HEADS + 2 * KV_HEADS))
+        x = tl.clamp(x / scale, -reach, reach)
+        if Cache.dtype.element_ty == tl.int8:
+            x = tl.floor(x + 0.5)
+    tl.store(Cache + cell * SIZE + feature, x.to(Cache.dtype.element_ty), real & (head >= HEADS))
+
+
+@triton.jit(do_not_specialize=["pages"], do_not_specialize_on_alignment=["Slots", "Positions"])
+def _attend(
+    Queries, Out, Cache, Scales, pages, Table, Slots, Positions, Alibi, scale, Tiles, Partial, Counters,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDE: tl.constexpr,
+    TABLE: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """A tile is some tokens of one sequence, each with all the query heads of one KV head.
+
+    With no `Tiles`, a tile is one token, and several programs may share its context.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    await_previous(CHAINED)
+    if Tiles is None:
+        row, count = tile, 1
+    else:
+        row, count = tl.load(Tiles + 2 * tile), tl.load(Tiles + 2 * tile + 1)
+    position, table = tl.load(Positions + row), Table + tl.load(Slots + row).to(tl.int64) * TABLE
+    length = position + count
+    start = tl.maximum(position + 1 - WINDOW, 0) // _PAGE * _PAGE if WINDOW > 0 else 0
+    share = tl.maximum(tl.cdiv(tl.cdiv(length - start, _PAGE), tl.num_programs(2)), _LEAST_SPLIT) * _PAGE
+    splits = tl.cdiv(length - start, share)
+    if split >= splits:
+        return
+
+    rows, feature = tl.arange(0, ROWS), tl.arange(0, WIDE)[None, :]
+    token, head = (rows // GROUP)[:, None], (kv_head * GROUP + rows % GROUP)[:, None]
+    place = ((row + token).to(tl.int64) * HEADS + head) * SIZE + feature
+    real = (token < count) & (feature < SIZE)
+    queries = tl.load(Queries + place, real, other=0.0)
+    key_cells = kv_head.to(tl.int64) * pages * _PAGE
+    value_cells = (KV_HEADS + kv_head).to(tl.int64) * pages * _PAGE
+    peak, total = tl.full([ROWS], -1.0e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    mixed = tl.zeros([ROWS, WIDE], tl.float32)
+    start += split * share
+    for first in range(start, tl.minimum(start + share, length), KEYS):
+        keys_at = first + tl.arange(0, KEYS)
+        cells = tl.load(table + first // _PAGE).to(tl.int64) * _PAGE + first % _PAGE + tl.arange(0, KEYS)
+        written = (keys_at < length)[:, None] & (feature < SIZE)
+        keys = tl.load(Cache + (key_cells + cells)[:, None] * SIZE + feature, written, other=0.0)
+        values = tl.load(Cache + (value_cells + cells)[:, None] * SIZE + feature, written, other=0.0)
+        scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee") * (scale * _LOG2_E)
+        if Scales is not None:
+            scores *= tl.load(Scales + key_cells + cells, keys_at < length, other=0.0)[None, :]
+        if Alibi is not None:
+            scores += tl.load(Alibi + head * (TABLE * _PAGE) + keys_at[None, :]) * _LOG2_E
+        distance = position + token - keys_at[None, :]
+        visible = (distance >= 0) & (distance < WINDOW) if WINDOW > 0 else distance >= 0
+        scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * fade + tl.sum(weights, 1)
+        if Scales is not None:
+            weights *= tl.load(Scales + value_cells + cells, keys_at < length, other=0.0)[None, :]
+        mixed = tl.dot(
+            weights.to(queries.dtype), values.to(queries.dtype), mixed * fade[:, None], input_precision="ieee"
+        )
+
+    if Tiles is None:  # noqa: SIM102  (settled when the kernel is compiled)
+        if splits > 1:
+            # Each split leaves its part, and the one that finishes last adds them up in order.
+            owner = tile * KV_HEADS + kv_head
+            parts = Partial + owner * tl.num_programs(2) * ROWS * (WIDE + 2)
+            own, used = parts + split * ROWS * (WIDE + 2), rows < GROUP
+            tl.store(own + rows[:, None] * WIDE + feature, mixed, real)
+            tl.store(own + ROWS * WIDE + rows, peak, used)
+            tl.store(own + ROWS * WIDE + ROWS + rows, total, used)
+            if not launch.arrives_last(Counters + owner, splits):
+                return
+            peak, total = tl.full([ROWS], -1.0e30, tl.float32), tl.zeros([ROWS], tl.float32)
+            mixed = tl.zeros([ROWS, WIDE], tl.float32)
+            for other in tl.range(splits, loop_unroll_factor=4):
+                part = parts + other * ROWS * (WIDE + 2)
+                part_peak = tl.load(part + ROWS * WIDE + rows, used, other=0.0, cache_modifier=".cg")
+                part_total = tl.load(part + ROWS * WIDE + ROWS + rows, used, other=1.0, cache_modifier=".cg")
+                part_mixed = tl.load(part + rows[:, None] * WIDE + feature, real, other=0.0, cache_modifier=".cg")
+                new_peak = tl.maximum(peak, part_peak)
+                fade, weight = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
+                peak, total = new_peak, total * fade + part_total * weight
+                mixed = mixed * fade[:, None] + part_mixed * weight[:, None]
+    tl.store(Out + place, mixed / tl.maximum(total, 1e-30)[:, None], real)

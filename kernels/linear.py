@@ -1,0 +1,84 @@
+"""Linear layers in plain PyTorch: the definition, and what a CPU runs."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwright.kernels.operands import Activation, Linear, Norm
+
+Bound = Callable[[Tensor, Tensor | None], Tensor]
+"""A layer with its weights, as a function of the input and the residual."""
+
+FP8_MAX = 448.0
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+_WIDENED_VALUES = 1 << 19  # of the weight at a time, so that they are still in cache when used
+
+
+def normalize(x: Tensor, norm: Norm[Tensor]) -> Tensor:
+    if norm.bias is None:
+        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+
+
+def dequantize(weight: Tensor, scale: Tensor | None) -> Tensor:
+    """Stored rows as float32."""
+    if weight.dtype == torch.uint8:
+        values = torch.stack([weight & 15, weight >> 4], dim=-1).float().sub_(8)
+    elif weight.dtype == torch.float8_e4m3fn:  # moved into a half's bits, which converts faster
+        halves = weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+        values = halves.view(torch.float16).float().mul_(256)
+    else:
+        values = weight.float()
+    if scale is None:
+        return values
+    return values.view(*scale.shape, -1).mul_(scale.float()[..., None]).flatten(1)
+
+
+def round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each row as int8 or float8 values, and the float32 scale that brings it back."""
+    reach = 127.0 if dtype == torch.int8 else FP8_MAX
+    scale = x.float().abs().amax(-1, keepdim=True).clamp_(min=1e-12) / reach
+    values = (x / scale).clamp_(-reach, reach)
+    return (values.round_() if dtype == torch.int8 else values).to(dtype), scale
+
+
+def matmul(x: Tensor, layer: Linear[Tensor]) -> Tensor:
+    """x @ weight.T in float32, widening a few rows of the weight at a time."""
+    weight, scale = layer.weight, layer.scale
+    if weight.dtype == torch.float8_e4m3fn:
+        x = dequantize(*round_rows(x, weight.dtype))
+    x, step = x.float(), max(16, _WIDENED_VALUES // x.shape[1])
+    product = x.new_empty(len(x), len(weight))
+    for start in range(0, len(weight), step):
+        rows = slice(start, start + step)
+        widened = dequantize(weight[rows], None if scale is None else scale[rows])
+        torch.mm(x, widened.T, out=product[:, rows])
+    return product
+
+
+def linear(
+    x: Tensor,
+    residual: Tensor | None,
+    layer: Linear[Tensor],
+    multiply: Callable[[Tensor, Linear[Tensor]], Tensor] = matmul,
+) -> Tensor:
+    y = multiply(normalize(x, layer.norm) if layer.norm else x, layer)
+    if layer.bias is not None:
+        y += layer.bias
+    if layer.activation and layer.gated:
+        gate, up = y.chunk(2, dim=-1)
+        y = _ACTIVATIONS[layer.activation](gate).mul_(up)
+    elif layer.activation:
+        y = _ACTIVATIONS[layer.activation](y)
+    if residual is not None:
+        y += residual
+    return y.to(x.dtype)

@@ -1,0 +1,38 @@
+"""Descriptions of operands, over real tensors or mere shapes. Using them needs no torch."""
+
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+T = TypeVar("T")
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+PAGE = 64
+"""The tokens in one page of the KV cache."""
+
+
+@dataclass(frozen=True)
+class Norm(Generic[T]):
+    """An RMS norm, or with a bias a layer norm. Both accumulate in float32."""
+
+    weight: T
+    bias: T | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Linear(Generic[T]):
+    """activation(norm(x) @ weight.T + bias), to which the caller may add a residual.
+
+    With float8 weights the input may be rounded to float8 too, with a scale for each token.
+    """
+
+    weight: T
+    """[N, K]. The dtype gives the format: a float, int8, float8, or uint8 [N, K / 2] for int4."""
+    scale: T | None = None
+    """[N, groups]"""
+    bias: T | None = None
+    norm: Norm[T] | None = None
+    activation: Activation | None = None
+    gated: bool = False
+    """The activation of the first half of the features multiplies the second half."""

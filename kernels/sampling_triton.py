@@ -1,0 +1,169 @@
+"""Penalties and sampling for a whole batch, in two kernels that a CUDA graph can hold."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardwright.kernels.sampling import MIX, SETTINGS, SamplerState
+
+_CHUNK = 4096
+_MIX_FIRST, _MIX_SECOND = tl.constexpr(MIX[0]), tl.constexpr(MIX[1])
+_SETTINGS = tl.constexpr(len(SETTINGS))
+_LOWEST = tl.constexpr(-3.0e38)
+
+
+def sample(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+    rows, vocab = logits.shape
+    chunks = triton.cdiv(vocab, _CHUNK)
+    partial = torch.empty(rows, chunks, 4, dtype=torch.float32, device=logits.device)
+    chosen = torch.empty(rows, 2, dtype=torch.float32, device=logits.device)
+    shared = (logits, slots, positions, state.settings, state.seeds, state.counts, partial)
+    sizes = {"STRIDE": logits.stride(0), "VOCAB": vocab, "CHUNK": _CHUNK, "num_warps": 8}
+    _scan[rows, chunks](*shared, **sizes)
+    _choose[rows,](*shared, state.last_tokens, chosen, CHUNKS=triton.next_power_of_2(chunks), **sizes)
+    return chosen
+
+
+@triton.jit
+def _mix(x):
+    x = (x ^ (x >> 16)) * _MIX_FIRST
+    x = (x ^ (x >> 15)) * _MIX_SECOND
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _request(Logits, Slots, Positions, Settings, Seeds, Counts, STRIDE: tl.constexpr, VOCAB: tl.constexpr):
+    """This program's row: where its logits and counts are, its settings, and its noise's key."""
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(Slots + row).to(tl.int64)
+    own = Settings + slot * _SETTINGS
+    repetition, presence, frequency = tl.load(own + 3), tl.load(own + 4), tl.load(own + 5)
+    penalised = (repetition != 1) | (presence != 0) | (frequency != 0)
+    seed = tl.load(Seeds + slot)
+    key = _mix(_mix(seed.to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
+    key = _mix(key ^ tl.load(Positions + row).to(tl.uint32))
+    penalties = (penalised, repetition, presence, frequency)
+    return Logits + row * STRIDE, Counts + slot * VOCAB, tl.load(own), penalties, key
+
+
+@triton.jit
+def _scores(request, tokens, VOCAB: tl.constexpr):
+    """The logits of some tokens, and their scores after penalties and temperature."""
+    logits, counts, temperature, penalties, _ = request
+    penalised, repetition, presence, frequency = penalties
+    raw = tl.load(logits + tokens, tokens < VOCAB, other=float("-inf")).to(tl.float32)
+    scores = raw
+    if penalised:
+        seen = tl.load(counts + tokens, tokens < VOCAB, other=0)
+        scores = tl.where(seen > 0, tl.where(raw > 0, raw / repetition, raw * repetition), raw)
+        scores -= tl.where(seen > 1, presence + frequency * (seen >> 1), 0.0)
+    return raw, scores / tl.where(temperature > 0, temperature, 1.0)
+
+
+@triton.jit
+def _gumbel(key, tokens):
+    uniform = (_mix(_mix(tokens.to(tl.uint32)) ^ key).to(tl.float32) + 0.5) * (1.0 / 4294967296.0)
+    # The smallest draws decide, so they get a series in place of log(1 - u).
+    small = uniform * (1 + uniform * (0.5 + uniform / 3))
+    return -tl.log(tl.where(uniform < 0.01, small, -tl.log(tl.maximum(1 - uniform, 1e-10))))
+
+
+@triton.jit(do_not_specialize_on_alignment=["Slots", "Positions"])
+def _scan(
+    Logits, Slots, Positions, Settings, Seeds, Counts, Partial,
+    STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    """One chunk of one row: its share of the softmax, and its best token with no top-k or top-p."""
+    request = _request(Logits, Slots, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
+    first = tl.program_id(1) * CHUNK
+    tokens = first + tl.arange(0, CHUNK)
+    raw, scores = _scores(request, tokens, VOCAB)
+    if request[2] > 0:
+        scores += _gumbel(request[4], tokens)
+    best, index = tl.max(scores, 0, return_indices=True)
+    peak = tl.maximum(tl.max(raw), _LOWEST)
+    out = Partial + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * 4
+    tl.store(out, peak)
+    tl.store(out + 1, tl.sum(tl.exp(raw - peak)))
+    tl.store(out + 2, best)
+    tl.store(out + 3, (first + index).to(tl.float32))
+
+
+@triton.jit
+def _survey(request, pivot, peak, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
+    """Of the scores from `pivot` up: their number, their mass and the least. Then the next below."""
+    count, mass = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
+    least, below = tl.full([CHUNK], float("inf"), tl.float32), tl.full([CHUNK], _LOWEST, tl.float32)
+    for first in range(0, VOCAB, CHUNK):
+        _, scores = _scores(request, first + tl.arange(0, CHUNK), VOCAB)
+        kept = scores >= pivot
+        count += kept.to(tl.float32)
+        mass += tl.where(kept, tl.exp(scores - peak), 0.0)
+        least = tl.where(kept, tl.minimum(least, scores), least)
+        below = tl.where(kept, below, tl.maximum(below, scores))
+    return tl.sum(count), tl.sum(mass), tl.min(least), tl.max(below)
+
+
+@triton.jit
+def _cutoff(request, low, mass, peak, wanted, BY_MASS: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
+    """The highest score from which up there are `wanted` tokens, or that much mass; and that mass.
+
+    A bisection whose ends move to actual scores, so it needs no sort and ends on ties too.
+    """
+    high = peak
+    while low < high:
+        pivot = 0.5 * low + 0.5 * high
+        pivot = tl.where(pivot > low, pivot, high)
+        count, kept_mass, least, below = _survey(request, pivot, peak, VOCAB, CHUNK)
+        if (kept_mass if BY_MASS else count) >= wanted:
+            low, mass = least, kept_mass
+        else:
+            high = below
+    return low, mass
+
+
+@triton.jit
+def _draw_above(request, cutoff, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
+    best, where = tl.full([CHUNK], float("-inf"), tl.float32), tl.zeros([CHUNK], tl.int32)
+    for first in range(0, VOCAB, CHUNK):
+        tokens = first + tl.arange(0, CHUNK)
+        _, scores = _scores(request, tokens, VOCAB)
+        noisy = tl.where(scores >= cutoff, scores + _gumbel(request[4], tokens), float("-inf"))
+        where = tl.where(noisy > best, tokens, where)
+        best = tl.maximum(best, noisy)
+    return tl.min(tl.where(best == tl.max(best), where, VOCAB))
+
+
+@triton.jit(do_not_specialize_on_alignment=["Slots", "Positions"])
+def _choose(
+    Logits, Slots, Positions, Settings, Seeds, Counts, Partial, LastTokens, Chosen,
+    STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+):  # fmt: skip
+    request = _request(Logits, Slots, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
+    row, chunks = tl.program_id(0), tl.arange(0, CHUNKS)
+    used: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
+    partial, real = Partial + (row * used + chunks) * 4, chunks < used
+    peaks = tl.load(partial, real, other=_LOWEST)
+    total = tl.sum(tl.load(partial + 1, real, other=0.0) * tl.exp(peaks - tl.max(peaks)))
+    winner = tl.argmax(tl.load(partial + 2, real, other=float("-inf")), 0)
+    token = tl.load(Partial + (row * used + tl.minimum(winner, used - 1)) * 4 + 3).to(tl.int32)
+
+    slot = tl.load(Slots + row)
+    top_p, top_k = tl.load(Settings + slot * _SETTINGS + 1), tl.load(Settings + slot * _SETTINGS + 2)
+    if (request[2] > 0) & ((top_p < 1) | (top_k > 0)) & (total >= 1):  # NaN fails the last test
+        _, _, _, peak = _survey(request, float("inf"), 0.0, VOCAB, CHUNK)
+        _, mass, cutoff, _ = _survey(request, _LOWEST, peak, VOCAB, CHUNK)
+        if top_k > 0:
+            cutoff, mass = _cutoff(request, cutoff, mass, peak, top_k, False, VOCAB, CHUNK)
+        if top_p < 1:
+            cutoff, mass = _cutoff(request, cutoff, mass, peak, top_p * mass, True, VOCAB, CHUNK)
+        token = _draw_above(request, cutoff, VOCAB, CHUNK)
+
+    token = tl.minimum(token, VOCAB - 1)
+    logit = tl.load(request[0] + token).to(tl.float32)
+    tl.store(Chosen + 2 * row, token.to(tl.float32))
+    tl.store(Chosen + 2 * row + 1, logit - tl.max(peaks) - tl.log(total))
+    tl.store(LastTokens + slot, token)
+    if request[3][0]:
+        tl.atomic_add(request[1] + token, 2)

@@ -1,0 +1,1 @@
+"""A resumable DAG of processes with cached artifacts. It knows nothing of language models."""

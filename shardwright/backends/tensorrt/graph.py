@@ -1,0 +1,136 @@
+"""A dense block as an ONNX graph. It is made from shapes alone: the weights are inputs."""
+
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+
+from shardwright.backends.tensorrt import signature
+from shardwright.backends.tensorrt.signature import INPUT, OUTPUT, RESIDUAL
+from shardwright.kernels.operands import Activation, Linear
+from shardwright.models.blocks import Block
+from shardwright.models.shards import Shard
+
+TYPES = {
+    "float32": TensorProto.FLOAT,
+    "float16": TensorProto.FLOAT16,
+    "bfloat16": TensorProto.BFLOAT16,
+    "float8_e4m3fn": TensorProto.FLOAT8E4M3FN,
+    "int8": TensorProto.INT8,
+    "uint8": TensorProto.INT4,
+}
+
+_OPSET, _IR_VERSION = 21, 10
+_FP8_MAX = 448.0
+
+
+def export(block: Block[Shard], dtype: str) -> onnx.ModelProto:
+    graph, value = _Graph(TYPES[dtype]), INPUT
+    for number, linear in enumerate(block.linears):
+        value = graph.linear(value, linear, number)
+    if block.residual:
+        value = graph.op("Add", value, RESIDUAL)
+    graph.nodes.append(helper.make_node("Identity", [value], [OUTPUT]))
+
+    def tokens(name: str, width: int) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, TYPES[dtype], ["tokens", width])
+
+    width = signature.output_width(block)
+    inputs = [tokens(INPUT, signature.logical_shape(block.linears[0].weight)[1])]
+    inputs += [tokens(RESIDUAL, width)] * block.residual
+    inputs += [
+        helper.make_tensor_value_info(name, TYPES[shard.dtype], signature.logical_shape(shard))
+        for name, shard in signature.weights(block).items()
+    ]
+    body = helper.make_graph(graph.nodes, block.name, inputs, [tokens(OUTPUT, width)], graph.constants)
+    return helper.make_model(body, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
+
+
+class _Graph:
+    """Matmuls run in the model's type, and norms and activations in float32."""
+
+    def __init__(self, element: int) -> None:
+        self.element = element
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[TensorProto] = []
+
+    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{kind}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
+
+    def linear(self, x: str, linear: Linear[Shard], number: int) -> str:
+        if linear.norm:
+            bias = None if linear.norm.bias is None else f"norm_bias{number}"
+            x = self._norm(x, f"norm_weight{number}", bias, linear.norm.eps)
+        weight = self.op("Transpose", self._weight(linear, number), perm=[1, 0])
+        if linear.weight.dtype == "float8_e4m3fn":
+            x, scales = self._round_tokens(x)
+            y = self._narrow(self.op("Mul", self._widen(self.op("MatMul", x, weight)), scales))
+        else:
+            y = self.op("MatMul", x, weight)
+        if linear.bias is not None:
+            y = self.op("Add", y, f"bias{number}")
+        if linear.activation is None:
+            return y
+        y = self._widen(y)
+        if not linear.gated:
+            return self._narrow(self._activate(y, linear.activation))
+        half, axis = linear.weight.shape[0] // 2, self._integers(1)
+        gate, up = (self.op("Slice", y, self._integers(at), self._integers(at + half), axis) for at in (0, half))
+        return self._narrow(self.op("Mul", self._activate(gate, linear.activation), up))
+
+    def _weight(self, linear: Linear[Shard], number: int) -> str:
+        weight, scale = f"weight{number}", f"scale{number}"
+        if linear.scale is None:
+            return weight
+        (rows, columns), groups = signature.logical_shape(linear.weight), linear.scale.shape[1]
+        if linear.weight.dtype == "uint8":
+            return self.op("DequantizeLinear", weight, scale, axis=1, block_size=columns // groups)
+        # 8-bit weights have a pattern only for one scale a row, so each group becomes a row.
+        if groups > 1:
+            weight = self.op("Reshape", weight, self._integers(rows * groups, -1))
+        weight = self.op("DequantizeLinear", weight, self.op("Reshape", scale, self._integers(-1)), axis=0)
+        return self.op("Reshape", weight, self._integers(rows, columns)) if groups > 1 else weight
+
+    def _round_tokens(self, x: str) -> tuple[str, str]:
+        """Each token over its own scale and rounded to float8, and those scales."""
+        x = self._widen(x)
+        peaks = self.op("ReduceMax", self.op("Abs", x), self._integers(1))
+        scales = self.op("Div", self.op("Max", peaks, self._number(1e-12)), self._number(_FP8_MAX))
+        fp8 = self.op("QuantizeLinear", self.op("Div", x, scales), self._number(1), output_dtype=TensorProto.FLOAT8E4M3FN)
+        return self.op("DequantizeLinear", fp8, self._constant(self.element, [], [1.0])), scales
+
+    def _norm(self, x: str, weight: str, bias: str | None, eps: float) -> str:
+        x, axis = self._widen(x), self._integers(1)
+        if bias:
+            x = self.op("Sub", x, self.op("ReduceMean", x, axis))
+        variance = self.op("ReduceMean", self.op("Mul", x, x), axis)
+        x = self.op("Div", x, self.op("Sqrt", self.op("Add", variance, self._number(eps))))
+        x = self.op("Mul", x, self._widen(weight))
+        return self._narrow(self.op("Add", x, self._widen(bias)) if bias else x)
+
+    def _activate(self, x: str, activation: Activation) -> str:
+        match activation:
+            case "silu":
+                return self.op("Mul", x, self.op("Sigmoid", x))
+            case "relu":
+                return self.op("Relu", x)
+            case "gelu" | "gelu_tanh":
+                return self.op("Gelu", x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+    def _widen(self, x: str) -> str:
+        return self.op("Cast", x, to=TensorProto.FLOAT)
+
+    def _narrow(self, x: str) -> str:
+        return self.op("Cast", x, to=self.element)
+
+    def _number(self, value: float) -> str:
+        return self._constant(TensorProto.FLOAT, [], [value])
+
+    def _integers(self, *values: int) -> str:
+        return self._constant(TensorProto.INT64, [len(values)], list(values))
+
+    def _constant(self, element: int, shape: list[int], values: list[Any]) -> str:
+        self.constants.append(helper.make_tensor(f"constant_{len(self.constants)}", element, shape, values))
+        return self.constants[-1].name

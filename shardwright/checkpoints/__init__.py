@@ -1,0 +1,1 @@
+"""Finding, checking and lazily reading the files of a checkpoint."""

@@ -1,0 +1,73 @@
+"""Float formats in numpy, where bfloat16 is held as its bits in a uint16.
+
+ml_dtypes would add 0.7 s to the start of every stage, and its casts go value by value.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_INFINITY_BITS = {"float32": 0x7F800000, "float16": 0x7C00, "uint16": 0x7F80}
+
+
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+
+
+def to_float32(block: Array) -> Array:
+    """A float32 copy of finite values."""
+    if block.dtype == np.float32:
+        return block.copy()
+    if block.dtype == np.uint16:
+        widened: Array = np.left_shift(block, 16, dtype=np.uint32)
+        return widened.view(np.float32)
+    # numpy converts halves one by one. Moving the bits and then the exponent is vectorised.
+    bits: Array = np.left_shift(block.view(np.int16), 13, dtype=np.int32)
+    bits &= ~0x70000000
+    values = bits.view(np.float32)
+    values *= np.float32(2.0**112)
+    return values
+
+
+def from_float32(values: Array, dtype: str) -> Array:
+    """Round to the nearest value of `dtype`, ties to even."""
+    if dtype != "bfloat16":
+        with np.errstate(over="ignore"):
+            return values.astype(dtype, copy=False)
+    bits = values.view(np.uint32)
+    rounded: Array = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return rounded.astype(np.uint16)
+
+
+def is_finite(block: Array) -> bool:
+    """An infinity or NaN has the largest bit pattern of its sign."""
+    infinity, sign = _INFINITY_BITS[block.dtype.name], 1 << (8 * block.itemsize - 1)
+    signed, unsigned = block.view(f"i{block.itemsize}"), block.view(f"u{block.itemsize}")
+    return bool(signed.max() < infinity and unsigned.max() < sign + infinity)
+
+
+def to_fp8(block: Array) -> Array:
+    """The bits of the nearest e4m3, ties to even, for magnitudes to 448. Overwrites the block."""
+    bits = block.view(np.uint32)
+    signs = np.signbit(block).view(np.uint8) * np.uint8(0x80)
+    bits &= 0x7FFFFFFF
+    # Adding a power of two 2**20 times a value's own leaves that value's top four bits in the
+    # sum's lowest ones. Values below the smallest normal exponent share its spacing.
+    exponents = np.clip(block, 2.0**-6, 448).view(np.uint32)
+    exponents &= 0x7F800000
+    exponents += 20 << 23
+    block += exponents.view(np.float32)
+    exponents >>= 20
+    bits += exponents
+    codes = bits.astype(np.uint8)
+    codes -= (141 << 3) & 0xFF
+    codes |= signs
+    return codes
+
+
+def from_fp8(codes: Array) -> Array:
+    halves = np.left_shift(codes.view(np.int8), 7, dtype=np.int16) & ~0x4000
+    return to_float32(halves.view(np.float16)) * np.float32(256)

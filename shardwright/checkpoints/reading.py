@@ -1,0 +1,108 @@
+"""Reading blocks of a view. Nothing is mapped, so a block is all the memory that it takes."""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardwright.checkpoints.floats import Array, is_finite, numpy_dtype, to_float32
+from shardwright.checkpoints.stored import Stored, View
+from shardwright.pipelines.system.errors import ShardwrightError
+
+BLOCK_VALUES = 1 << 18
+"""A block and its float32 temporaries stay in the processor's cache."""
+
+_WORTH_A_SEEK = 8192  # bytes: shorter gaps between rows are cheaper to read than to skip
+
+
+def row_blocks(rows: range, width: int, values: int = BLOCK_VALUES) -> Iterator[range]:
+    step = max(1, values // width)
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def width_of(view: View) -> int:
+    return (*view.shape, 1)[1]
+
+
+def read(view: View, rows: range, columns: range | None = None) -> Array:
+    """A block as [rows, columns], in the stored dtype. A vector counts as one column."""
+    whole = range(width_of(view))
+    columns = whole if columns is None else columns
+    if view.unit_rows:
+        block = to_float32(_read_picked(view, rows, whole))
+        lengths = np.sqrt(np.square(block, dtype=np.float64).sum(axis=1, keepdims=True))
+        unit: Array = block / np.maximum(lengths, 1e-12).astype(np.float32)
+        return unit[:, columns.start : columns.stop]
+    return _read_picked(view, rows, columns)
+
+
+def stored_rows(view: View, rows: range) -> Array:
+    """For each of these rows of the view, its number in the stored tensor."""
+    numbers = np.arange(rows.start, rows.stop)
+    if view.rows is None:
+        return numbers
+    indices = np.unravel_index(numbers, view.rows.shape)
+    picked: Array = view.rows.start + np.dot(view.rows.strides, indices)
+    return picked
+
+
+def require_finite(block: Array, view: View) -> Array:
+    if not is_finite(block):
+        raise ShardwrightError(f"{view.name} holds NaN or infinity. The checkpoint is damaged.")
+    return block
+
+
+def equal(first: View, second: View) -> bool:
+    return first.shape == second.shape and all(
+        np.array_equal(to_float32(read(first, rows)), to_float32(read(second, rows)))
+        for rows in row_blocks(range(first.shape[0]), width_of(first))
+    )
+
+
+def _read_picked(view: View, rows: range, columns: range) -> Array:
+    if view.rows is None:
+        return _read_joined(view, rows, columns)
+    numbers, blocks = stored_rows(view, rows), []
+    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 2) + 1):
+        first = int(run.min())
+        block = _read_joined(view, range(first, int(run.max()) + 1), columns)
+        blocks.append(block if np.all(np.diff(run) == 1) else block[run - first])
+    return _join(blocks, axis=0)
+
+
+def _read_joined(view: View, rows: range, columns: range) -> Array:
+    wanted, blocks, start = [rows, columns], [], 0
+    along = wanted[view.axis]
+    for piece in view.pieces:
+        length = piece.shape[view.axis]
+        wanted[view.axis] = range(max(along.start - start, 0), min(along.stop - start, length))
+        if wanted[view.axis]:
+            blocks.append(_read_stored(piece, *wanted))
+        start += length
+    return _join(blocks, view.axis)
+
+
+def _read_stored(stored: Stored, rows: range, columns: range) -> Array:
+    row_stride, column_stride = (*stored.strides, 1)[:2]
+    if column_stride > row_stride and len(stored.shape) == 2:
+        return np.ascontiguousarray(_read_stored(stored.transposed(), columns, rows).T)
+    dtype = numpy_dtype(stored.dtype)
+    size = dtype.itemsize
+    start = stored.offset + (rows.start * row_stride + columns.start * column_stride) * size
+    pitch, used = row_stride * size, ((len(columns) - 1) * column_stride + 1) * size
+    with stored.file.open("rb", buffering=0) as file:
+        if pitch - used < _WORTH_A_SEEK:
+            data = np.empty((len(rows) - 1) * pitch + used, np.uint8)
+            count = os.preadv(file.fileno(), [data.data], start)
+        else:
+            data = np.empty((len(rows), used), np.uint8)
+            count = sum(os.preadv(file.fileno(), [row], start + n * pitch) for n, row in enumerate(data))
+            pitch = used
+    if count < data.size:
+        raise ShardwrightError(f"{stored.file} is shorter than its header says.")
+    shape, strides = (len(rows), len(columns)), (pitch, column_stride * size)
+    return np.ascontiguousarray(np.ndarray(shape, dtype, data, strides=strides))
+
+
+def _join(blocks: list[Array], axis: int) -> Array:
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis)

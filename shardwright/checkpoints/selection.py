@@ -1,0 +1,118 @@
+"""Choosing, from the files of a folder or a Hub repository, the one set of weights to use."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from shardwright.checkpoints.stored import unreadable
+from shardwright.models.config import CONFIG, PARAMS
+from shardwright.pipelines.system import files
+from shardwright.pipelines.system.errors import ShardwrightError
+
+Format = Literal["safetensors", "bin", "meta"]
+
+_ADAPTER = "adapter_config.json"
+_SINGLE: dict[Format, str] = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
+
+DESCRIPTIONS = (CONFIG, PARAMS, _ADAPTER, *(f"{name}.index.json" for name in _SINGLE.values()))
+"""The small files that the choice reads."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    format: Format
+    config: str
+    weights: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Index:
+    weight_map: dict[str, str]
+
+
+def config_name(names: Collection[str], folder: Path, source: str) -> str:
+    if CONFIG in names or PARAMS in names:
+        return CONFIG if CONFIG in names else PARAMS
+    if _ADAPTER in names:
+        base = files.read_json(folder / _ADAPTER, dict).get("base_model_name_or_path")
+        raise ShardwrightError(
+            f"{source} is a LoRA adapter for {base}, not a model. Merge it into that model "
+            "(peft's merge_and_unload), save the result and build from there."
+        )
+    raise ShardwrightError(f"{source} is not a checkpoint: it has no {CONFIG} and no {PARAMS}.")
+
+
+def select(names: Collection[str], folder: Path, source: str) -> Selection:
+    """`names` lists what the source offers. Of those, DESCRIPTIONS must be in `folder`."""
+    config_name(names, folder, source)
+    if CONFIG in names:
+        for kind, single in _SINGLE.items():
+            if weights := _weights(single, names, folder):
+                return Selection(kind, CONFIG, weights)
+    parts = sorted(name for name in names if re.fullmatch(r"consolidated\.\d+\.pth", name))
+    if PARAMS in names and parts:
+        _require([f"consolidated.{number:02}.pth" for number in range(len(parts))], names, source)
+        return Selection("meta", PARAMS, tuple(parts))
+    raise ShardwrightError(
+        f"{source} has no weights. Expected model*.safetensors or pytorch_model*.bin with "
+        f"{CONFIG}, or consolidated.NN.pth with {PARAMS}."
+    )
+
+
+def check_is_json(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).lstrip().startswith((b"<", b"version https")):
+            raise unreadable(path, "it is not JSON")
+
+
+def _weights(single: str, names: Collection[str], folder: Path) -> tuple[str, ...]:
+    if single in names:
+        return (single,)
+    index, sets = f"{single}.index.json", _numbered_sets(single, names)
+    complete = [members for members in sets if set(members) <= set(names)]
+    listed = _listed(folder / index) if index in names else ()
+    if listed and set(listed) <= set(names):
+        return listed
+    if len(complete) == 1:
+        return complete[0]
+    if set(listed) & set(names):
+        _require(listed, names, str(folder))
+    if listed and sets:
+        raise ShardwrightError(
+            f"{folder / index} is stale: it lists {listed[0]}, which is absent, and the files "
+            "that are there do not form one complete set. Download the checkpoint again."
+        )
+    if complete:
+        raise ShardwrightError(
+            f"{folder} holds several sets of weights ({complete[0][0]}, {complete[1][0]}) and no "
+            "index that says which is meant. Remove the older set."
+        )
+    _require(sets[0] if sets else (), names, str(folder))
+    return ()
+
+
+def _numbered_sets(single: str, names: Collection[str]) -> list[tuple[str, ...]]:
+    """For each shard layout that some file belongs to, all the names that it should have."""
+    stem, suffix = single.split(".")
+    matches = (re.fullmatch(rf"{stem}[-_](\d+)-of-(\d{{1,6}})\.{suffix}", name) for name in names)
+    layouts = {(match[0][len(stem)], len(match[1]), match[2]) for match in matches if match}
+    return [
+        tuple(f"{stem}{mark}{n:0{width}}-of-{total}.{suffix}" for n in range(1, int(total) + 1))
+        for mark, width, total in sorted(layouts)
+    ]
+
+
+def _listed(index: Path) -> tuple[str, ...]:
+    check_is_json(index)
+    listed = sorted(set(files.read_json(index, _Index).weight_map.values()))
+    for name in listed:
+        if Path(name).name != name:
+            raise ShardwrightError(f"{index} points outside its folder ({name}), so it is refused.")
+    return tuple(listed)
+
+
+def _require(wanted: Collection[str], names: Collection[str], source: str) -> None:
+    if missing := [name for name in wanted if name not in names]:
+        raise ShardwrightError(f"{source} lacks the shard {missing[0]}. Download it and try again.")

@@ -1,0 +1,67 @@
+"""Where a tensor's bytes are, and views that arrange them as a canonical tensor."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardwright.models.families.family import Rows
+from shardwright.pipelines.system.errors import ShardwrightError
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    offset: int
+    """In bytes."""
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+
+    @classmethod
+    def packed(cls, file: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> "Stored":
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(file, offset, dtype, shape, strides)
+
+    def transposed(self) -> "Stored":
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+
+@dataclass(frozen=True)
+class View:
+    """A vector or matrix that is read only when, and as far as, it is asked for."""
+
+    name: str
+    """The checkpoint's own name for the tensor that this is all or part of."""
+    pieces: tuple[Stored, ...]
+    axis: int = 0
+    """The axis along which the pieces join."""
+    rows: Rows | None = None
+    unit_rows: bool = False
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        shape = list(self.pieces[0].shape)
+        if shape:
+            shape[self.axis] = sum(piece.shape[self.axis] for piece in self.pieces)
+        return tuple(shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        stored = self.stored_shape
+        return (math.prod(self.rows.shape), *stored[1:]) if self.rows else stored
+
+    @property
+    def dtype(self) -> str:
+        return self.pieces[0].dtype
+
+
+def unreadable(path: Path, cause: str) -> ShardwrightError:
+    """The error for a weight file that is not what its name says, with the usual causes named."""
+    with path.open("rb") as file:
+        start = file.read(64).lstrip().lower()
+    if start.startswith(b"version https://git-lfs"):
+        return ShardwrightError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    if start.startswith((b"<!doctype", b"<html")):
+        cause = "it is a web page"
+    return ShardwrightError(f"{path} cannot be read: {cause}. Download it again.")

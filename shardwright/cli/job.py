@@ -1,0 +1,104 @@
+"""One job: check the recipe, run its stages, publish the engine and keep the record."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from hydra.utils import instantiate
+from omegaconf import DictConfig
+
+from shardwright import artifacts, engines
+from shardwright.cli import recipes
+from shardwright.pipelines import graph
+from shardwright.pipelines.records import RunRecord
+from shardwright.pipelines.runner import Runner
+from shardwright.pipelines.system.errors import ShardwrightError, describe
+from shardwright.planning import plan as planner
+
+log = logging.getLogger(__name__)
+
+_ENGINE_STAGES = {"convert", "shard", "build"}
+
+
+def run_job(config: DictConfig, folder: Path, search: tuple[Path, ...], subfolder: str) -> RunRecord:
+    """A failure ends up in the record, so that a sweep goes on."""
+    record = RunRecord(status="running")
+    try:
+        _run(recipes.resolve(config), folder, search, subfolder, record)
+        record.status = "ok"
+    except (ShardwrightError, OSError) as error:
+        record.error = describe(error)
+        log.info("failed: %s", record.error)
+    except BaseException as error:
+        record.error = describe(error)
+        raise
+    finally:
+        if record.status != "ok":
+            record.status = "failed"
+        record.save(folder)
+    return record
+
+
+def chosen_stages(recipe: Mapping[str, Any]) -> dict[str, graph.Stage]:
+    stages = graph.parse_stages(recipe["pipeline"]["stages"])
+    return graph.up_to(recipe["until"], stages) if recipe["until"] else stages
+
+
+def store_of(recipe: Mapping[str, Any]) -> Path:
+    return Path(recipe["store"] or platformdirs.user_cache_dir("shardwright")).expanduser().absolute()
+
+
+def _run(recipe: dict[str, Any], folder: Path, search: tuple[Path, ...], subfolder: str, record: RunRecord) -> None:
+    stages, store = chosen_stages(recipe), store_of(recipe)
+    if "download" in stages and recipe["model"]["source"] is None:
+        raise ShardwrightError("Say which model to build: model.source=<a Hub id or a folder>.")
+    output = Path(recipe["output"]).expanduser().absolute() / subfolder if recipe["output"] else folder / "engine"
+    makes_engine = stages.keys() >= _ENGINE_STAGES
+    if makes_engine:
+        engines.check_replaceable(output)
+        if store.resolve().is_relative_to(output.resolve()) or Path.cwd().is_relative_to(output.resolve()):
+            raise ShardwrightError(f"output={output} holds the store or the working folder. Choose a folder of its own.")
+    runner = Runner(
+        stages,
+        store,
+        folder,
+        record,
+        instantiate(recipe["launcher"]),
+        planner.host_budget(recipe),
+        _forced(recipe),
+        search,
+        lambda remaining: _check_fit(recipe, remaining, runner),
+    )
+    try:
+        runner.run()
+    finally:
+        done = runner.artifacts
+        if makes_engine and done.keys() >= _ENGINE_STAGES | (stages.keys() & {"validate"}):
+            validation = done["validate"].metrics if "validate" in done else None
+            artifacts.engine(done, validation).publish(output)
+            record.engine = output
+
+
+def _forced(recipe: Mapping[str, Any]) -> set[str]:
+    stages, asked = graph.parse_stages(recipe["pipeline"]["stages"]), recipe["force"]
+    names = list(stages) if asked == "all" else [asked] if isinstance(asked, str) else asked
+    for name in names:
+        graph.require_stage(name, stages, "force")
+    return set(names)
+
+
+def _check_fit(recipe: dict[str, Any], remaining: list[str], runner: Runner) -> None:
+    """The check of `plan`, for the stages that are left."""
+    if "convert" not in runner.stages:
+        return
+    if "convert" in runner.artifacts:
+        spec = artifacts.model(runner.artifacts).spec
+    else:
+        spec = planner.spec_of({**recipe, "model": {**recipe["model"], "config": None}})
+    plan = planner.plan(recipe, remaining, spec)
+    drafts = (path for path in runner.store.glob("*/*.draft/files/**/*") if path.is_file())
+    planner.check_disk(plan, runner.store, already_written=sum(path.stat().st_size for path in drafts))
+    if plan.problems:
+        raise ShardwrightError(plan.refusal())

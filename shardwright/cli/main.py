@@ -1,0 +1,68 @@
+"""The entry point: it picks the verb, and turns a user's mistake into a message."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from shardwright.pipelines.system.errors import ShardwrightError, describe
+
+VERBS = ("plan", "generate")
+
+_HELP = """\
+Turn an LLM checkpoint into validated per-rank inference engines.
+
+  shardwright [RECIPE.yaml] [KEY=VALUE ...] [-m]          run the pipeline; -m sweeps
+  shardwright plan [RECIPE.yaml] [KEY=VALUE ...] [--json] its memory and disk, before any work
+  shardwright generate ENGINE "a prompt"                  or: --input REQUESTS.jsonl
+
+Groups, chosen as quantize=int8:
+{groups}
+
+Keys:
+{keys}
+
+Ready recipes: {recipes}
+`--cfg job` prints the composed config. For example:
+
+  shardwright model.source=HuggingFaceTB/SmolLM2-135M-Instruct quantize=int8 output=engine
+"""
+
+
+def main() -> NoReturn:
+    arguments = sys.argv[1:]
+    verb = arguments.pop(0) if arguments and arguments[0] in VERBS else "run"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if verb != "generate" and ({"-h", "--help"} & set(arguments) or not sys.argv[1:]):
+            print(_help())
+            sys.exit(0)
+        if arguments == ["--version"]:
+            print(importlib.import_module("importlib.metadata").version("shardwright"))
+            sys.exit(0)
+        sys.exit(importlib.import_module(f"shardwright.cli.{verb}").main(arguments))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (ShardwrightError, OSError) as error:
+        sys.exit(f"error: {describe(error)}")
+    except KeyboardInterrupt:
+        print("Interrupted. Finished work is kept.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+
+
+def _help() -> str:
+    from shardwright.cli import recipes
+
+    groups = recipes.groups()
+    keys = [
+        f"  {name}: {', '.join(rule['properties'])}" if "properties" in rule else f"  {name}"
+        for name, rule in recipes.schema()["properties"].items()
+        if name not in groups or name == "quantize"
+    ]
+    return _HELP.format(
+        groups="\n".join(f"  {name}: {', '.join(options)}" for name, options in groups.items()),
+        keys="\n".join(keys),
+        recipes=", ".join(recipes.ready()),
+    )

@@ -1,0 +1,51 @@
+"""`shardwright plan`: what a recipe will cost, and whether it can work."""
+
+import json
+from dataclasses import asdict
+
+import hydra
+
+from shardwright.cli import job, recipes
+from shardwright.cli.summary import table
+from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.pipelines.system.resources import format_size
+from shardwright.planning import plan as planner
+
+
+def main(arguments: list[str]) -> int:
+    invocation = recipes.prepare([word for word in arguments if word != "--json"], sweeping=False)
+    with recipes.hydra_errors(), hydra.initialize_config_dir(str(recipes.CONF), version_base="1.3"):
+        recipe = recipes.resolve(hydra.compose(recipes.CONFIG_NAME, invocation.overrides))
+    if not (recipe["model"]["source"] or recipe["model"]["config"]):
+        raise ShardwrightError("Say which model to plan for: model.source=<a Hub id or a folder>.")
+    plan = planner.plan(recipe, job.chosen_stages(recipe), planner.spec_of(recipe))
+    planner.check_disk(plan, job.store_of(recipe))
+    if "--json" in arguments:
+        totals = {"fits": not plan.problems, "host_bytes": plan.host_bytes, "disk_bytes": plan.disk_bytes}
+        print(json.dumps(totals | asdict(plan)))
+    else:
+        print(_describe(plan))
+    if plan.problems:
+        raise ShardwrightError(plan.refusal())
+    return 0
+
+
+def _describe(plan: planner.Plan) -> str:
+    stages = [
+        (name, format_size(size), format_size(disk) if (disk := plan.stage_disk_bytes.get(name)) else "")
+        for name, size in plan.stage_host_bytes.items()
+    ]
+    stages.append(("budget", format_size(plan.host_budget_bytes), ""))
+    gpu = [(name, format_size(size)) for name, size in plan.gpu_bytes.items()]
+    gpu.append(("total", format_size(sum(plan.gpu_bytes.values()))))
+    if plan.gpu_budget_bytes is not None:
+        gpu.append(("budget", format_size(plan.gpu_budget_bytes)))
+    verdict = "It does not fit." if plan.problems else f"It fits. The KV cache holds {plan.cache_tokens:,} tokens."
+    return "\n\n".join(
+        [
+            f"{plan.parameters:,} parameters",
+            table([("stage", "host memory", "disk"), *stages], right=(1, 2)),
+            table([("fullest rank", plan.gpu or "on a GPU (name one with gpu=)"), *gpu], right=(1,)),
+            verdict,
+        ]
+    )

@@ -1,0 +1,179 @@
+"""From the words of a command line, and perhaps a recipe file, to what Hydra composes."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from shardwright import conf
+from shardwright.pipelines.system import files
+from shardwright.pipelines.system import schema as schemas
+from shardwright.pipelines.system.errors import ShardwrightError, suggestion
+
+CONF = Path(conf.__file__).parent
+CONFIG_NAME = "_recipe_"
+
+_GROUPS = ("quantize", "backend", "gpu", "launcher", "pipeline")
+_TEXT_KEYS = ("model.source", "model.revision", "validate.text", "store", "output", "hydra.run.dir", "hydra.sweep.dir")
+_MAX_RECIPE_BYTES = 1 << 20
+_MAX_RECIPE_NODES = 20_000
+_MAX_RECIPE_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class Invocation:
+    overrides: list[str]
+    search: tuple[Path, ...]
+    """Where the modules of a user's stages may be."""
+
+
+@cache
+def schema() -> dict[str, Any]:
+    loaded: dict[str, Any] = json.loads((CONF / "schemas/config.json").read_bytes())
+    return loaded
+
+
+def groups() -> dict[str, list[str]]:
+    return {group: sorted(path.stem for path in (CONF / group).glob("*.yaml")) for group in _GROUPS}
+
+
+def ready() -> list[str]:
+    return sorted(path.name for path in (CONF / "recipes").glob("*.yaml"))
+
+
+def prepare(words: list[str], sweeping: bool) -> Invocation:
+    """Check the words, and register the recipe with Hydra as CONFIG_NAME."""
+    paths = [word for word in words if "=" not in word or (Path(word).is_file() and word.endswith((".yaml", ".yml")))]
+    paths = [word for word in paths if not word.startswith("~")]
+    if len(paths) > 1:
+        raise ShardwrightError(
+            f"'{paths[0]}' and '{paths[1]}' are not both of use: give one recipe file at most, and "
+            "write settings as KEY=VALUE with no spaces."
+        )
+    path = _find_recipe(paths[0]) if paths else None
+    recipe = _read_recipe(path) if path else {}
+    overrides = [_override(word, sweeping) for word in words if word not in paths]
+    with hydra_errors():
+        ConfigStore.instance().store(CONFIG_NAME, _with_defaults(recipe))
+    return Invocation(overrides, (*([path.resolve().parent] if path else []), Path.cwd()))
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    """The composed config as plain data, checked against the schema."""
+    with hydra_errors():
+        recipe = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    schemas.check(recipe, schema())
+    return recipe
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        lines = [line.strip() for line in f"{error}\n{error.__cause__ or ''}".splitlines()]
+        cause = " ".join([line for line in lines if line][:2])
+        raise ShardwrightError(f"The config cannot be composed: {cause}") from None
+
+
+def _find_recipe(word: str) -> Path:
+    for path in (Path(word), CONF / "recipes" / word, CONF / "recipes" / f"{word}.yaml"):
+        if path.is_file():
+            return path
+    from shardwright.cli.main import VERBS
+
+    if word.endswith((".yaml", ".yml")) or "/" in word:
+        hint = "" if word.endswith((".yaml", ".yml")) else f" For a model, write model.source={word}."
+        raise ShardwrightError(f"There is no recipe file {word}.{hint}")
+    raise ShardwrightError(f"'{word}' is no verb, recipe or KEY=VALUE. {suggestion(word, [*VERBS, *ready()])}")
+
+
+def _read_recipe(path: Path) -> dict[str, Any]:
+    text = files.read_text(path, _MAX_RECIPE_BYTES)
+    try:
+        _measure(yaml.compose(text, yaml.SafeLoader), path)
+        with hydra_errors():
+            recipe = OmegaConf.to_container(OmegaConf.create(text))
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise ShardwrightError(f"{path} is not valid YAML: {cause}") from None
+    return cast(dict[str, Any], recipe)
+
+
+def _measure(root: yaml.Node | None, path: Path) -> None:
+    """Aliases let a short file stand for an enormous one, so count what it expands to."""
+    if not isinstance(root, yaml.MappingNode | None):
+        raise ShardwrightError(f"{path} is not a recipe: it should hold `key: value` lines.")
+    level, count = [root], 0
+    for _ in range(_MAX_RECIPE_DEPTH):
+        lists = [node.value for node in level if isinstance(node, yaml.CollectionNode)]
+        if (count := count + sum(map(len, lists))) > _MAX_RECIPE_NODES:
+            break
+        if not (level := [item[1] if isinstance(item, tuple) else item for items in lists for item in items]):
+            return
+    raise ShardwrightError(f"{path} is past the limit of {_MAX_RECIPE_NODES:,} values or {_MAX_RECIPE_DEPTH} levels.")
+
+
+def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The base config goes first. A group is chosen as `quantize: int8`, or in `defaults`."""
+    chosen = {group: recipe.pop(group) for group in _GROUPS if isinstance(recipe.get(group), str)}
+    entries, foreign = recipe.pop("defaults", None) or [], []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        for key, option in entry.items() if isinstance(entry, dict) else ():
+            group = str(key).removeprefix("override ").strip("/ ")
+            if group.startswith("hydra/"):
+                foreign.append({f"override {group}": option})
+            elif group in _GROUPS:
+                chosen.setdefault(group, option)
+            else:
+                raise ShardwrightError(f"defaults names no group '{group}'. {suggestion(group, _GROUPS)}")
+        if not isinstance(entry, dict) and str(entry).strip("/") not in ("_self_", "config"):
+            raise ShardwrightError(f"defaults takes entries such as `- quantize: int8`, not '{entry}'.")
+    for group, option in chosen.items():
+        _check_option(group, str(option))
+    for key, value in recipe.items():
+        if key != "hydra":
+            schemas.check_key(str(key), schema())
+            if "." in key:
+                raise ShardwrightError(f"In a recipe, '{key}' is written as nested keys.")
+            if "properties" in schema()["properties"][key] and not isinstance(value, dict):
+                names = ", ".join(schema()["properties"][key]["properties"])
+                raise ShardwrightError(f"In a recipe, '{key}' holds further keys: {names}.")
+    overrides = [{f"override {group}": option} for group, option in chosen.items()]
+    return {"defaults": ["config", "_self_", *overrides, *foreign], **recipe}
+
+
+def _override(word: str, sweeping: bool) -> str:
+    marked, _, value = word.partition("=")
+    key = marked.lstrip("+~")
+    if not key.startswith("hydra"):
+        schemas.check_key(key, schema())
+    if key in _GROUPS and re.fullmatch(r"[\w,.-]+", value):
+        for option in value.split(","):
+            _check_option(key, option)
+    if key in _TEXT_KEYS and value and value != "null" and value[0] not in "'\"":
+        # A path is taken as typed, whatever Hydra's grammar would make of it.
+        choices = value.split(",") if sweeping else [value]
+        return f"{marked}={','.join(map(_quoted, choices))}"
+    if marked == key and key.startswith(("model.rope_scaling", "model.config", "pipeline.stages.")):
+        return f"++{word}"  # these hold keys that the base config cannot list
+    return word
+
+
+def _quoted(text: str) -> str:
+    return "'" + re.sub(r"(\\*)('|$)", lambda end: end[1] * 2 + (end[2] and "\\'"), text) + "'"
+
+
+def _check_option(group: str, option: str) -> None:
+    if option not in (options := groups()[group]):
+        raise ShardwrightError(f"{group} has no option '{option}'. {suggestion(option, options)}")

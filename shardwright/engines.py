@@ -1,0 +1,163 @@
+"""An engine's folder: its manifest, and how it is put together, published and checked."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from shardwright.checkpoints.tokenizer_files import TokenizerSpec
+from shardwright.kernels.operands import PAGE
+from shardwright.models.layout import Parallel
+from shardwright.models.spec import ModelSpec
+from shardwright.pipelines.system import files
+from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.pipelines.system.files import FileRecord
+from shardwright.quantization.scheme import Scheme
+
+MANIFEST = "engine.json"
+TOKENIZER = "tokenizer"
+
+_DEFAULT_LENGTH = 8192
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    max_seq_len: int
+    max_batch_tokens: int
+    kv_dtype: Literal["auto", "int8", "fp8"] = "auto"
+
+    @property
+    def sequence_pages(self) -> int:
+        return math.ceil(self.max_seq_len / PAGE)
+
+    def cache_dtype(self, spec: ModelSpec) -> str:
+        return {"auto": spec.dtype, "int8": "int8", "fp8": "float8_e4m3fn"}[self.kv_dtype]
+
+
+def settle_limits(spec: ModelSpec, asked: Mapping[str, Any]) -> Limits:
+    """The limits of a recipe, with the length chosen if it was left open."""
+    length = asked["max_seq_len"] or min(spec.context, _DEFAULT_LENGTH)
+    if spec.learned_positions and length > spec.context:
+        raise ShardwrightError(
+            f"limits.max_seq_len={length} is past the {spec.context} positions that this model has."
+        )
+    tokens = max(asked["max_batch_tokens"], asked["max_batch_size"])
+    return Limits(**{**asked, "max_seq_len": length, "max_batch_tokens": tokens})
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the build stage compiled for."""
+
+    backend: Literal["torch", "tensorrt"]
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    library: str | None = None
+    version: str | None = None
+    capability: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What decides an engine's shapes and memory. It is known before any weight is read."""
+
+    spec: ModelSpec
+    scheme: Scheme
+    parallel: Parallel
+    limits: Limits
+    gpu_fraction: float
+
+
+@dataclass(frozen=True)
+class Manifest(Blueprint):
+    format: Literal[1]
+    source: str
+    revision: str
+    target: Target
+    tokenizer: TokenizerSpec
+    validation: dict[str, Any] | None = None
+    """The metrics of the validate stage. None if the engine was published without it."""
+    files: dict[str, FileRecord] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """An engine whose files are still where the stages left them."""
+
+    manifest: Manifest
+    origins: dict[str, Path]
+
+    def write(self, folder: Path) -> Path:
+        records = {
+            name: files.link_or_copy(self.origins[name], folder / name, record)
+            for name, record in self.manifest.files.items()
+        }
+        files.write_json(folder / MANIFEST, replace(self.manifest, files=records))
+        files.flush(folder / MANIFEST)
+        return folder
+
+    def publish(self, output: Path) -> None:
+        """Make `output` this engine, in one step. An identical one is left alone."""
+        import filelock
+
+        output = output.resolve()
+        staging = output.with_name(f".{output.name}.shardwright")
+        if self._is_at(output) and not staging.exists():
+            return
+        staging.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(staging / "lock"):
+            check_replaceable(output)
+            work = Path(tempfile.mkdtemp(dir=staging))
+            files.replace_folder(self.write(work / "new"), output, trash=work / "old")
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _is_at(self, output: Path) -> bool:
+        try:
+            return _identity(open_manifest(output)) == _identity(self.manifest)
+        except ShardwrightError:
+            return False
+
+
+def rank_folder(engine: Path, rank: int) -> Path:
+    return engine / f"rank-{rank}"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).is_file():
+        raise ShardwrightError(
+            f"{folder} is not an engine: it has no {MANIFEST}. Build one with `output={folder}`."
+        )
+    return files.read_json(folder / MANIFEST, Manifest)
+
+
+def open_manifest(folder: Path) -> Manifest:
+    """The manifest of an engine whose files are all as they were built."""
+    manifest = read_manifest(folder)
+    if outside := [name for name in manifest.files if name.startswith("/") or ".." in Path(name).parts]:
+        raise ShardwrightError(f"{folder / MANIFEST} points outside its folder ({outside[0]}).")
+    if name := files.damaged(folder, manifest.files):
+        raise ShardwrightError(f"{folder / name} is missing or damaged. Build the engine again.")
+    return manifest
+
+
+def check_replaceable(output: Path) -> None:
+    """Refuse an output folder that holds anything but an engine of ours."""
+    if output.exists() and not output.is_dir():
+        raise ShardwrightError(f"output={output} is a file. Choose a folder.")
+    try:
+        ours = {MANIFEST, *read_manifest(output).files}
+    except ShardwrightError:
+        ours = set()
+    if stranger := next((name for name in files.files_under(output) if name not in ours), None):
+        raise ShardwrightError(
+            f"output={output} holds {stranger}, which is not part of a Shardwright engine. "
+            "Move it away or choose another folder: nothing was changed."
+        )
+
+
+def _identity(manifest: Manifest) -> str:
+    digests = {name: record.digest for name, record in manifest.files.items()}
+    return files.value_digest([replace(manifest, files={}), digests])

@@ -1,0 +1,1 @@
+"""One decoder for every family: its description, its tensors and how they split over ranks."""

@@ -1,0 +1,87 @@
+"""The decoder, as one rank runs it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwright.kernels.attention import Batch
+from shardwright.kernels.linear import Bound, normalize
+from shardwright.kernels.operands import Norm
+from shardwright.models.blocks import Block, head_block, layer_blocks, norm
+from shardwright.models.layout import RankLayout
+from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
+
+Part = Mapping[str, Tensor]
+
+
+class Machinery(Protocol):
+    """What the runtime lends the decoder."""
+
+    def load(self, part: str) -> Part: ...
+    def bind(self, block: Block[Tensor]) -> Bound: ...
+    def attention(self, layer: int, part: Part) -> Callable[[Tensor, Batch], Tensor]: ...
+    def all_reduce(self, partial: Tensor) -> Tensor: ...
+    def all_gather(self, columns: Tensor) -> Tensor: ...
+
+
+class Layer:
+    def __init__(self, layout: RankLayout, index: int, machinery: Machinery) -> None:
+        spec, part = layout.spec, machinery.load(layer_part(index))
+        self.qkv, self.out, self.mlp = map(machinery.bind, layer_blocks(layout, part))
+        self.attend, self.all_reduce = machinery.attention(index, part), machinery.all_reduce
+        self.leads, self.parallel = layout.leads, spec.parallel_residual
+        self.attention_norm, self.mlp_norm = (
+            norm(spec, part, module) if spec.normed_residual else None
+            for module in ("attention_norm", "mlp_norm")
+        )
+
+    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+        attended = self.attend(self.qkv(hidden, None), batch)
+        partial = self.out(attended, self._residual(hidden, self.attention_norm))
+        if self.parallel:
+            return self.all_reduce(self.mlp(hidden, partial))
+        hidden = self.all_reduce(partial)
+        return self.all_reduce(self.mlp(hidden, self._residual(hidden, self.mlp_norm)))
+
+    def _residual(self, hidden: Tensor, through: Norm[Tensor] | None) -> Tensor | None:
+        if not self.leads:
+            return None
+        return normalize(hidden, through) if through else hidden
+
+
+class Decoder:
+    """With `resident` off, each layer is loaded when it is reached and dropped after it."""
+
+    def __init__(self, layout: RankLayout, machinery: Machinery, resident: bool = True) -> None:
+        self._layout, self._machinery = layout, machinery
+        self._embedding = machinery.load(EMBEDDING) if layout.first else {}
+        self._resident = list(self._load_layers()) if resident else None
+        if layout.last:
+            self._head = machinery.bind(head_block(layout.spec, machinery.load(HEAD), self._embedding))
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        spec, own, table = self._layout.spec, self._layout.vocab, self._embedding["tokens.weight"]
+        if own == range(spec.vocab):
+            hidden = F.embedding(tokens, table)
+        else:
+            local = (tokens - own.start).clamp(0, len(own) - 1)
+            hidden = F.embedding(local, table) * (local + own.start == tokens)[:, None]
+        hidden = self._machinery.all_reduce(hidden)
+        if spec.learned_positions:
+            hidden += F.embedding(positions, self._embedding["positions.weight"])
+        embedding_norm = norm(spec, self._embedding, "embedding_norm")
+        return normalize(hidden, embedding_norm) if embedding_norm else hidden
+
+    def run_layers(self, hidden: Tensor, batch: Batch) -> Tensor:
+        for layer in self._resident or self._load_layers():
+            hidden = layer(hidden, batch)
+            del layer  # a streamed layer goes before the next one comes
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._machinery.all_gather(self._head(hidden, None))[:, : self._layout.spec.vocab]
+
+    def _load_layers(self) -> Iterable[Layer]:
+        return (Layer(self._layout, index, self._machinery) for index in self._layout.layers)

@@ -1,0 +1,113 @@
+"""The host memory that each stage needs, for its whole process tree.
+
+The constants are resident sizes measured on Linux x86-64, rounded up.
+"""
+
+from dataclasses import dataclass
+
+from shardwright import hardware
+from shardwright.engines import Blueprint
+from shardwright.kernels.operands import PAGE
+from shardwright.models.layout import rank_layouts
+from shardwright.models.tensors import ITEM_BYTES
+from shardwright.pipelines.system import resources
+from shardwright.planning import memory
+
+MB = 1_000_000
+
+_PYTHON = 36 * MB
+_HUB = 40 * MB
+_NUMPY = 18 * MB
+_MPI = 12 * MB
+_THREAD = 5 * MB
+_TENSORRT = 420 * MB
+_TRANSFORMERS = 260 * MB
+_CUDA = 1500 * MB
+
+SCORED_TOKENS = 512
+"""The tokens whose logits and activations validation holds at a time."""
+
+
+@dataclass(frozen=True)
+class Need:
+    """What one process of a stage needs, and how many would run with memory to spare."""
+
+    process_bytes: int
+    processes: int = 1
+
+    def within(self, budget: int) -> int:
+        """The peak under a budget. It is above the budget only if a single process is."""
+        return self.process_bytes * max(1, min(self.processes, budget // self.process_bytes))
+
+
+def writer_threads(cores: int) -> int:
+    """Two for each core: while one waits for the disk to flush its file, the other computes."""
+    return min(2 * cores, 16)
+
+
+def download() -> Need:
+    return Need(_PYTHON + _HUB)
+
+
+def convert() -> Need:
+    return Need(_PYTHON + _NUMPY)
+
+
+def streaming(ranks: int) -> Need:
+    """quantize and shard. It depends on the cores alone, never on the model."""
+    processes = min(ranks, resources.cores())
+    threads = writer_threads(resources.cores() // processes)
+    return Need(_PYTHON + _NUMPY + _MPI * (processes > 1) + threads * _THREAD, processes)
+
+
+def build(ranks: int, backend: str, compiles_kernels: bool) -> Need:
+    size = _PYTHON + _MPI + _TENSORRT * (backend == "tensorrt")
+    if compiles_kernels:
+        return Need(size + _torch("cuda"), min(ranks, len(hardware.local_gpus())))
+    return Need(size, min(ranks, resources.cores()))
+
+
+def running(blueprint: Blueprint, device: str, tokens: int, resident: bool = True) -> int:
+    """All ranks of an engine whose cache holds `tokens`, and the process that drives them."""
+    spec, parallel = blueprint.spec, blueprint.parallel
+    total = parallel.world * (_torch(device) + _MPI) + (parallel.world > 1) * (_PYTHON + _NUMPY)
+    if device == "cuda":
+        return total
+    for layout in rank_layouts(spec, parallel):
+        parts = memory.weight_bytes(blueprint, layout)
+        layer = max(size for part, size in parts.items() if part.startswith("layer"))
+        streamed = sum(parts.values()) - (len(layout.layers) - 1) * layer
+        step = 4 * SCORED_TOKENS * (6 * spec.hidden + 3 * len(layout.mlp))
+        cache = tokens // PAGE * memory.page_bytes(blueprint, layout)
+        total += parallel.dp * ((sum(parts.values()) if resident else streamed) + step + cache)
+    return total
+
+
+def validate(blueprint: Blueprint, device: str, resident: bool) -> Need:
+    """The engine runs first and the reference after it, so the larger of the two counts."""
+    spec, tp = blueprint.spec, blueprint.parallel.tp
+    logits = SCORED_TOKENS * spec.vocab
+    gathered = tp * logits * 2 * ITEM_BYTES[spec.dtype] * (device == "cpu")
+    engine = running(blueprint, device, SCORED_TOKENS, resident) + gathered + 12 * logits
+    variants = 2 + (blueprint.scheme.method != "none")
+    layer = variants * 4 * SCORED_TOKENS * (6 * spec.hidden + 3 * spec.mlp_width + 2 * spec.heads * SCORED_TOKENS)
+    reference = _torch(device) + _TRANSFORMERS + max(layer * (device == "cpu"), 12 * logits)
+    return Need(max(engine, reference))
+
+
+def engine_fits(blueprint: Blueprint, device: str, budget: int) -> bool:
+    """Whether this machine can hold the whole engine at once."""
+    if validate(blueprint, device, resident=True).process_bytes > budget:
+        return False
+    if device == "cpu":
+        return True
+    share = hardware.free_for_each(blueprint.parallel.world) - memory.CUDA_CONTEXT
+    least = memory.page_range(blueprint)[0]
+    return all(
+        memory.spare_gpu_bytes(blueprint, layout, share) >= least * memory.page_bytes(blueprint, layout)
+        for layout in rank_layouts(blueprint.spec, blueprint.parallel)
+    )
+
+
+def _torch(device: str) -> int:
+    return (560 if hardware.torch_has_cuda() else 260) * MB + _CUDA * (device == "cuda")

@@ -1,0 +1,186 @@
+"""The verdict on a recipe, from the model's config alone."""
+
+import math
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from shardwright import hardware
+from shardwright.checkpoints import source
+from shardwright.engines import Blueprint, settle_limits
+from shardwright.hardware import Gpu
+from shardwright.kernels.operands import PAGE
+from shardwright.models import tensors
+from shardwright.models.config import Corrections, corrected, load_config, model_spec
+from shardwright.models.layout import Parallel, rank_layouts
+from shardwright.models.spec import ModelSpec
+from shardwright.pipelines.system import resources
+from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.pipelines.system.resources import format_size
+from shardwright.planning import host, memory
+from shardwright.quantization.scheme import choose_scheme
+
+Recipe = Mapping[str, Any]
+
+
+@dataclass
+class Plan:
+    parameters: int
+    host_budget_bytes: int
+    stage_host_bytes: dict[str, int]
+    stage_disk_bytes: dict[str, int]
+    gpu: str | None
+    gpu_bytes: dict[str, int]
+    """Of the fullest rank."""
+    gpu_budget_bytes: int | None
+    cache_tokens: int
+    problems: list[str] = field(default_factory=list)
+    alternatives: list[str] = field(default_factory=list)
+
+    @property
+    def host_bytes(self) -> int:
+        return max(self.stage_host_bytes.values(), default=0)
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(self.stage_disk_bytes.values())
+
+    def refusal(self) -> str:
+        nearest = f" These fit: {'; '.join(self.alternatives)}." if self.alternatives else ""
+        return " ".join(self.problems) + nearest
+
+
+def host_budget(recipe: Recipe) -> int:
+    asked = recipe["memory"]["host"]
+    return resources.available_memory() if asked is None else resources.parse_size(asked)
+
+
+def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
+    """The cost of running `stages` of a recipe on this machine, for the recipe's GPU."""
+    blueprint, budget = _blueprint(recipe, spec), host_budget(recipe)
+    device, gpu = hardware.settle_device(recipe["device"]), hardware.target_gpu(recipe["gpu"], recipe["device"])
+    if recipe["backend"]["name"] == "tensorrt":
+        from shardwright.backends.tensorrt import library
+
+        library.choose(gpu, recipe["device"], spec.dtype, blueprint.scheme)
+    free = _free_for_a_rank(recipe, gpu, blueprint.parallel)
+    components, missing, pages = _fullest_rank(blueprint, free)
+    result = Plan(
+        tensors.parameter_count(spec),
+        budget,
+        {name: size for name, size in _host_bytes(recipe, blueprint, device, budget).items() if name in stages},
+        {name: size for name, size in _disk_bytes(blueprint).items() if name in stages},
+        gpu.name if gpu else None,
+        components,
+        None if free is None else int(free * blueprint.gpu_fraction),
+        (pages - 1) * PAGE,
+    )
+    if gpu and missing and "build" in stages:
+        result.problems.append(f"A rank needs {format_size(missing)} more memory than {gpu.name} has for it.")
+        result.alternatives = list(_alternatives(recipe, spec, gpu))
+    if result.host_bytes > budget:
+        stage = max(result.stage_host_bytes, key=result.stage_host_bytes.__getitem__)
+        least = math.ceil(result.host_bytes / host.MB)
+        way_out = ", or stop before it with until=build" if stage == "validate" else ""
+        result.problems.append(
+            f"{stage} needs more host memory than the budget of {format_size(budget)}. "
+            f"Set memory.host={least}MB or more{way_out}."
+        )
+    return result
+
+
+def check_disk(result: Plan, store: Path, already_written: int = 0) -> None:
+    free = shutil.disk_usage(next(path for path in (store, *store.parents) if path.exists())).free
+    if (needed := result.disk_bytes - already_written) > free:
+        result.problems.append(
+            f"The build needs {format_size(needed)} of disk, and {store} has {format_size(free)} "
+            "free. Free some space, choose another `store`, or quantize."
+        )
+
+
+def spec_of(recipe: Recipe) -> ModelSpec:
+    """From the shape that the recipe states, else from the source's config file."""
+    model = recipe["model"]
+    corrections = Corrections(model["dtype"], model["rope_theta"], model["rope_scaling"], model["vocab_size"])
+    config = model["config"] or load_config(source.fetch_config(model["source"], model["revision"]))
+    return model_spec(corrected(config, corrections), corrections)
+
+
+def _blueprint(recipe: Recipe, spec: ModelSpec) -> Blueprint:
+    scheme = choose_scheme(spec, **recipe["quantize"])
+    limits = settle_limits(spec, recipe["limits"])
+    return Blueprint(spec, scheme, Parallel(**recipe["parallel"]), limits, recipe["memory"]["gpu_fraction"])
+
+
+def _free_for_a_rank(recipe: Recipe, gpu: Gpu | None, parallel: Parallel) -> int | None:
+    if gpu is None:
+        return None
+    if recipe["gpu"]["name"] != "local":
+        return gpu.memory_bytes - memory.CUDA_CONTEXT
+    return hardware.free_for_each(parallel.world) - memory.CUDA_CONTEXT
+
+
+def _fullest_rank(blueprint: Blueprint, free: int | None) -> tuple[dict[str, int], int, int]:
+    """Its memory by component, the bytes that it lacks, and the pages that every rank gets."""
+    least, most = memory.page_range(blueprint)
+    ranks = [
+        (memory.fixed_bytes(blueprint, layout), memory.page_bytes(blueprint, layout))
+        for layout in rank_layouts(blueprint.spec, blueprint.parallel)
+    ]
+    budget = None if free is None else int(free * blueprint.gpu_fraction)
+    room = [least if budget is None else (budget - sum(fixed.values())) // page for fixed, page in ranks]
+    pages = min(max(min(room), least), most)
+    components = max(({**fixed, "kv_cache": pages * page} for fixed, page in ranks), key=lambda c: sum(c.values()))
+    return components, 0 if budget is None else max(sum(components.values()) - budget, 0), pages
+
+
+def _alternatives(recipe: Recipe, spec: ModelSpec, gpu: Gpu) -> Iterator[str]:
+    """For each setting that could make it fit, the smallest change that does."""
+    tp, length = recipe["parallel"]["tp"], settle_limits(spec, recipe["limits"]).max_seq_len
+    ladders: list[list[tuple[str, str, str, object]]] = [
+        [("quantize", "quantize", "method", method) for method in ("int8", "int4")],
+        [("parallel.tp", "parallel", "tp", tp << shift) for shift in range(1, 5)],
+        [("limits.kv_dtype", "limits", "kv_dtype", "int8")],
+        [("limits.max_seq_len", "limits", "max_seq_len", length >> n) for n in range(1, 8) if length >> n >= 1024],
+        [("limits.max_batch_size", "limits", "max_batch_size", size) for size in (64, 8)],
+    ]
+    for ladder in ladders:
+        for name, group, key, value in ladder:
+            try:
+                blueprint = _blueprint({**recipe, group: {**recipe[group], key: value}}, spec)
+                if not _fullest_rank(blueprint, _free_for_a_rank(recipe, gpu, blueprint.parallel))[1]:
+                    yield f"{name}={value}"
+                    break
+            except ShardwrightError:
+                break
+
+
+def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
+    ranks, fits = blueprint.parallel.ranks, host.engine_fits(blueprint, device, budget)
+    needs = {
+        "download": host.download(),
+        "convert": host.convert(),
+        "quantize": host.streaming(1),
+        "shard": host.streaming(ranks),
+        "build": host.build(ranks, recipe["backend"]["name"], hardware.is_here(recipe["gpu"], recipe["device"])),
+        "validate": host.validate(blueprint, device, resident=fits),
+    }
+    if fits:
+        needs["benchmark"] = host.Need(min(host.running(blueprint, device, host.SCORED_TOKENS), budget))
+    if recipe["launcher"].get("workers") or recipe["launcher"]["_target_"].endswith("Serial"):
+        most = recipe["launcher"].get("workers") or 1
+        needs = {name: replace(need, processes=min(need.processes, most)) for name, need in needs.items()}
+    return {name: need.within(budget) for name, need in needs.items()}
+
+
+def _disk_bytes(blueprint: Blueprint) -> dict[str, int]:
+    spec, scheme = blueprint.spec, blueprint.scheme
+    matrices = [tensor.shape(spec) for tensor in tensors.model_tensors(spec) if scheme.applies_to(tensor)]
+    scales = sum(rows * columns // (scheme.group_size or columns) for rows, columns in matrices)
+    layouts = rank_layouts(spec, blueprint.parallel)
+    return {
+        "quantize": scales * tensors.ITEM_BYTES[spec.dtype],
+        "shard": sum(sum(memory.weight_bytes(blueprint, layout).values()) for layout in layouts),
+    }

@@ -1,0 +1,1 @@
+"""Quantization schemes and the arithmetic behind them."""

@@ -1,0 +1,82 @@
+"""The quantize stage's artifact: the scales of each whole matrix, for any parallel layout."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from shardwright.checkpoints import reading, safetensors
+from shardwright.checkpoints.convert import Checkpoint
+from shardwright.checkpoints.floats import Array, to_float32
+from shardwright.checkpoints.stored import View
+from shardwright.models.shards import part_file
+from shardwright.models.tensors import Tensor
+from shardwright.quantization import rounding
+from shardwright.quantization.scheme import Scheme
+
+_SAMPLE_EVERY = 32  # blocks: the error of a tensor is estimated from these
+
+
+def write_scales(
+    path: Path,
+    checkpoint: Checkpoint,
+    matrices: Sequence[Tensor],
+    scheme: Scheme,
+    advance: Callable[[float], None],
+) -> dict[str, float]:
+    """Write the scales of one part. Returns each matrix's relative error."""
+    dtype, errors = checkpoint.spec.dtype, {}
+
+    def blocks(tensor: Tensor) -> Iterator[Array]:
+        view, squares = checkpoint.views[tensor.name], np.zeros(2)
+        for number, rows in enumerate(reading.row_blocks(range(view.shape[0]), view.shape[1])):
+            block = reading.require_finite(reading.read(view, rows), view)
+            scales = rounding.find_scales(block, scheme, dtype)
+            if number % _SAMPLE_EVERY == 0:
+                squares += _squared_error(block, scales, scheme)
+            yield scales
+            advance(block.size)
+        errors[tensor.name] = round(math.sqrt(squares[0] / (squares[1] or 1)), 6)
+
+    streams = []
+    for tensor in matrices:
+        rows, columns = tensor.shape(checkpoint.spec)
+        shape = (rows, columns // (scheme.group_size or columns))
+        streams.append(safetensors.Stream(tensor.name, dtype, shape, blocks(tensor)))
+    safetensors.write(path, streams)
+    return errors
+
+
+def _squared_error(block: Array, scales: Array, scheme: Scheme) -> tuple[float, float]:
+    exact = to_float32(block)
+    error = rounding.dequantize(rounding.quantize(exact.copy(), scales, scheme), scales, scheme) - exact
+    return float(np.square(error).sum(dtype=np.float64)), float(np.square(exact).sum(dtype=np.float64))
+
+
+class QuantizedCheckpoint:
+    """A checkpoint with its scales. The values are rounded as they are read."""
+
+    def __init__(self, checkpoint: Checkpoint, scheme: Scheme, folder: Path) -> None:
+        self.checkpoint, self.scheme, self._folder = checkpoint, scheme, folder
+        self._scales: dict[str, View] = {}
+
+    def scales(self, tensor: Tensor, rows: range, columns: range) -> Array:
+        """The scales of a slice, repeated where the slice cuts a group."""
+        if tensor.name not in self._scales:
+            header = safetensors.read_header(self._folder / part_file(tensor.part))
+            self._scales |= {name: View(name, (stored,)) for name, stored in header.items()}
+        scales = reading.read(self._scales[tensor.name], rows)
+        if self.scheme.group_size is None:
+            return scales
+        starts = np.arange(columns.start, columns.stop, self.scheme.group_within(columns))
+        return scales[:, starts // self.scheme.group_size]
+
+    def values(self, tensor: Tensor, rows: range, columns: range) -> Array:
+        block = to_float32(reading.read(self.checkpoint.views[tensor.name], rows, columns))
+        return rounding.quantize(block, self.scales(tensor, rows, columns), self.scheme)
+
+    def dequantized(self, tensor: Tensor, rows: range) -> Array:
+        columns = range(tensor.shape(self.checkpoint.spec)[1])
+        stored, scales = self.values(tensor, rows, columns), self.scales(tensor, rows, columns)
+        return rounding.dequantize(stored, scales, self.scheme)

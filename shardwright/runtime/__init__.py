@@ -1,0 +1,1 @@
+"""Running an engine: requests, scheduling, the paged cache and the ranks."""

@@ -1,0 +1,156 @@
+"""In-flight batching for one replica: which tokens of which sequences make up the next step."""
+
+import math
+from array import array
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import xxhash
+
+from shardwright.engines import Limits
+from shardwright.kernels.operands import PAGE
+from shardwright.runtime.pages import PagePool
+from shardwright.runtime.request import Request
+from shardwright.runtime.step import FROM_DEVICE, Admission, Step
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    tokens: list[int]
+    """The prompt, then the output as it comes back."""
+    prompt_length: int
+    final_length: int
+    frequencies: tuple[float, ...]
+    """Rope's, fixed for the whole request."""
+    scored_singly: int | None = None
+    """Set to get the prompt's logits in place of an output. Its last tokens go one at a time."""
+    scheduled: int = 0
+    awaited: int = 0
+    """Tokens that are being sampled."""
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    page_names: list[bytes] = field(default_factory=list)
+
+    def name_pages(self, count: int) -> list[bytes]:
+        """Each full page's hash of everything that its contents depend on."""
+        names = self.page_names
+        for start in range(len(names) * PAGE, count * PAGE, PAGE):
+            before = names[-1] if names else array("d", self.frequencies).tobytes()
+            names.append(xxhash.xxh3_128_digest(before + array("i", self.tokens[start : start + PAGE]).tobytes()))
+        return names[:count]
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, pages: int, stages: int) -> None:
+        self.pool = PagePool(pages)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self._limits, self._stages = limits, stages
+        self._free_slots = list(range(limits.max_batch_size))[::-1]
+        self._table = np.zeros((limits.max_batch_size, limits.sequence_pages), np.int32)
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Steps run in order, so its pages can go to the next one while it is still in flight."""
+        if sequence in self.running:
+            del self.running[sequence]
+            self.pool.release(sequence.pages)
+            self._free_slots.append(sequence.slot)
+            sequence.pages, sequence.scheduled = [], 0
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def next_step(self) -> tuple[Step, list[Sequence]] | None:
+        """A step, and the sequences that its answer's rows belong to."""
+        work: list[tuple[Sequence, int]] = []
+        budget, queued = self._limits.max_batch_tokens, len(self.waiting)
+        # Pipeline stages overlap only if no step takes every sequence.
+        most = math.ceil(min(len(self), self._limits.max_batch_size) / self._stages)
+        for sequence in list(self.running):
+            if not budget or len(work) == most or sequence not in self.running:
+                break
+            count = min(self._ready(sequence), budget)
+            if count and self._make_room(sequence, count):
+                work.append((sequence, count))
+                budget -= count
+        admissions, preempted = [], len(self.waiting) > queued
+        while self.waiting and budget and len(work) < most and not preempted:
+            sequence = self.waiting[0]
+            if (admission := self._admit(sequence)) is None:
+                break
+            admissions.append(admission)
+            work.append((sequence, min(self._ready(sequence), budget)))
+            budget -= work[-1][1]
+        return self._step(work, admissions) if work else None
+
+    def _ready(self, sequence: Sequence) -> int:
+        """How many of its tokens could run now."""
+        known = len(sequence.tokens)
+        if sequence.scored_singly is not None:
+            left = known - sequence.scheduled
+            return max(left - sequence.scored_singly, min(left, 1))
+        if sequence.awaited and self._stages > 1:  # the first stage has to be told the token
+            return 0
+        return min(known + sequence.awaited, sequence.final_length - 1) - sequence.scheduled
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        """Give it pages, if need be by sending the youngest sequences back to wait."""
+        while sequence.scheduled + count > len(sequence.pages) * PAGE:
+            if self.pool.available:
+                self._table[sequence.slot, len(sequence.pages)] = page = self.pool.take()
+                sequence.pages.append(page)
+                continue
+            youngest = next(reversed(self.running))
+            self.remove(youngest)
+            self.waiting.appendleft(youngest)
+            if youngest is sequence:
+                return False
+        return True
+
+    def _admit(self, sequence: Sequence) -> Admission | None:
+        if not self._free_slots or sequence.awaited:
+            return None
+        known, request = len(sequence.tokens), sequence.request
+        reusable = (known - 1) // PAGE if sequence.scored_singly is None else 0
+        reused = self.pool.share(sequence.name_pages(reusable))
+        needed = math.ceil(known / PAGE) - len(reused)
+        if self.pool.available < needed + len(self.running):  # each may need a page soon
+            self.pool.release(reused)
+            return None
+        self.running[self.waiting.popleft()] = None
+        sequence.slot, sequence.scheduled = self._free_slots.pop(), len(reused) * PAGE
+        sequence.pages = reused + [self.pool.take() for _ in range(needed)]
+        self._table[sequence.slot, : len(sequence.pages)] = sequence.pages
+        seen = sequence.tokens if request.penalised else []
+        prompt, output = seen[: sequence.prompt_length], seen[sequence.prompt_length :]
+        return Admission(sequence.slot, replace(request, prompt=prompt), output, sequence.frequencies, reused)
+
+    def _step(self, work: list[tuple[Sequence, int]], admissions: list[Admission]) -> tuple[Step, list[Sequence]]:
+        work.sort(key=lambda item: item[1] > 1)
+        ids: list[int] = []
+        spans, sampled, scoring = [], [], work[0][0].scored_singly is not None
+        for number, (sequence, count) in enumerate(work):
+            start, known = sequence.scheduled, len(sequence.tokens)
+            ids += sequence.tokens[start : start + count] or [FROM_DEVICE]
+            spans.append((count, start, sequence.slot))
+            sequence.scheduled = start + count
+            if count > 1 or start % PAGE == 0:
+                self._offer_pages(sequence, max(start - 1, 0), min(start + count, known))
+            if start + count >= known and not scoring:
+                sequence.awaited += 1
+                sampled.append(number)
+        lengths, starts, slots = np.array(spans, np.int32).T
+        positions = np.arange(len(ids)) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+        slots = np.repeat(slots, lengths)
+        tokens = np.array([ids, positions, slots, self._table[slots, positions // PAGE]], np.int32)
+        step = Step(tokens, lengths, np.array(sampled, np.int64), admissions, scoring)
+        return step, [work[number][0] for number in sampled]
+
+    def _offer_pages(self, sequence: Sequence, start: int, stop: int) -> None:
+        names = sequence.name_pages(stop // PAGE)
+        for index in range(start // PAGE, stop // PAGE):
+            self.pool.name(sequence.pages[index], names[index])

@@ -1,0 +1,141 @@
+"""One rank of an engine: it runs the steps that it is given."""
+
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwright import engines
+from shardwright.checkpoints.floats import Array
+from shardwright.engines import Manifest
+from shardwright.kernels.attention import Batch, Span
+from shardwright.kernels.transfer import Download, upload
+from shardwright.models.decoder import Decoder
+from shardwright.models.layout import rank_layouts
+from shardwright.pipelines.system import resources
+from shardwright.planning.memory import cache_pages
+from shardwright.runtime.collectives import Collectives
+from shardwright.runtime.graphs import DecodeGraphs, Outputs
+from shardwright.runtime.machinery import RankMachinery
+from shardwright.runtime.slots import Slots
+from shardwright.runtime.step import Options, Readiness, Step
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a rank runs, and the memory that is free for it there."""
+
+    device: torch.device
+    free_bytes: int
+
+    @classmethod
+    def take(cls, device: str, rank: int, world: int) -> "Seat":
+        """Ranks go round the GPUs. Those on one GPU, or on the host, get equal shares."""
+        if device == "cpu":
+            return cls(torch.device("cpu"), resources.available_memory() // world)
+        gpus = torch.cuda.device_count()
+        torch.cuda.set_device(index := rank % gpus)
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0]
+        return cls(torch.device("cuda", index), free // len(range(index, world, gpus)))
+
+
+class Worker:
+    @torch.inference_mode()
+    def __init__(
+        self, folder: Path, manifest: Manifest, rank: int, seat: Seat, collectives: Collectives, options: Options, machinery_type: type[RankMachinery] = RankMachinery
+    ) -> None:
+        self.layout = layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
+        self._device, self._collectives = seat.device, collectives
+        on_gpu, limits = seat.device.type == "cuda", manifest.limits
+        pages = options.cache_pages or cache_pages(manifest, layout, seat.free_bytes, on_gpu)
+        machinery = machinery_type(folder, manifest, layout, seat.device, collectives, pages)
+        self._sample = machinery.kernels.sample
+        self._decoder = Decoder(layout, machinery, options.resident)
+        self._slots = Slots(layout, limits, seat.device)
+        self._handover = torch.zeros(
+            0 if layout.first else limits.max_batch_tokens,
+            manifest.spec.hidden,
+            dtype=getattr(torch, manifest.spec.dtype),
+            device=seat.device,
+        )
+        self._graphs = None
+        if on_gpu and options.resident and collectives.capturable and machinery.capturable:
+            self._graphs = DecodeGraphs(self._decode, self._slots.spare, seat.device)
+        name = torch.cuda.get_device_name(seat.device) if on_gpu else "cpu"
+        memory = torch.cuda.memory_reserved(seat.device) if on_gpu else 0
+        self.readiness = Readiness(pages, on_gpu, name, memory)
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Download | None:
+        """Queue a step. The last pipeline stage returns its answer, which may not be ready yet."""
+        count = step.tokens.shape[1]
+        if step.admissions:
+            self._slots.admit(step.admissions)
+        if not self.layout.first:
+            self._collectives.receive(self._handover[:count])
+        decodes = count == len(step.lengths) and (step.wants_logits or count == len(step.sampled))
+        if self._graphs and decodes and self._graphs.covers(count, step.wants_logits):
+            result, logits = self._graphs.replay(step.tokens)
+            answer = (logits if step.wants_logits and logits is not None else result)[:count]
+        else:
+            answer = self._run(step)
+        if self.layout.last:
+            return Download(answer.float())
+        self._collectives.send(answer)
+        return None
+
+    def _run(self, step: Step) -> Tensor:
+        ends = step.lengths.cumsum()
+        rows = ends - step.lengths
+        columns = rows, step.lengths, step.tokens[2, rows], step.tokens[1, rows]
+        spans = [Span(*span) for span in np.stack(columns, axis=1).tolist()]
+        tokens = upload(torch.from_numpy(step.tokens), self._device)
+        hidden, _ = self._forward(tokens, int((step.lengths == 1).sum()), spans)
+        if not self.layout.last:
+            return hidden
+        if step.wants_logits:
+            return self._decoder.logits(hidden)
+        if not len(step.sampled):
+            return torch.empty(0, 2)
+        last_rows = upload(torch.from_numpy(ends[step.sampled] - 1), self._device)
+        _, positions, slots, _ = tokens[:, last_rows].contiguous()
+        return self._sample(self._decoder.logits(hidden[last_rows]), slots, positions, self._slots.sampler)
+
+    def _decode(self, tokens: Tensor) -> Outputs:
+        """A step of single tokens, with nothing in it that depends on the host."""
+        hidden, batch = self._forward(tokens, tokens.shape[1], [])
+        if not self.layout.last:
+            return hidden, None
+        logits = self._decoder.logits(hidden)
+        return self._sample(logits, batch.slots, batch.positions, self._slots.sampler), logits
+
+    def _forward(self, tokens: Tensor, singles: int, spans: list[Span]) -> tuple[Tensor, Batch]:
+        ids, batch = self._slots.place(tokens, singles, spans)
+        hidden = self._decoder.embed(ids, batch.positions) if self.layout.first else self._handover[: len(ids)]
+        return self._decoder.run_layers(hidden, batch), batch
+
+
+class LocalExecutor:
+    """An engine of one rank runs in the caller's process, with no MPI."""
+
+    def __init__(self, engine: Path, manifest: Manifest, options: Options) -> None:
+        self._worker = Worker(engines.rank_folder(engine, 0), manifest, 0, Seat.take(options.device, 0, 1), Collectives(), options)
+        self._answers: deque[Download] = deque()
+        self.readiness = self._worker.readiness
+
+    def submit(self, replica: int, step: Step) -> None:
+        answer = self._worker.launch(step)
+        assert answer
+        self._answers.append(answer)
+
+    def collect(self) -> tuple[int, Array]:
+        return 0, self._answers.popleft().wait().numpy()
+
+    def close(self) -> None:
+        vars(self).pop("_worker", None)
+        if self.readiness.device != "cpu":
+            torch.cuda.empty_cache()

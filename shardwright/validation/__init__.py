@@ -1,0 +1,1 @@
+"""Checking a built engine against transformers."""

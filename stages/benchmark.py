@@ -1,0 +1,54 @@
+"""Measure the engine's latency, throughput and memory."""
+
+from importlib import metadata
+from itertools import product
+from typing import Any
+
+from shardwright import artifacts, hardware
+from shardwright.backends.tensorrt.library import why_plans_cannot_run
+from shardwright.kernels.operands import PAGE
+from shardwright.pipelines.context import Context
+from shardwright.pipelines.graph import Survey
+from shardwright.planning import host
+
+_DEFAULTS = {
+    "cpu": {"batch_sizes": [1, 4], "lengths": [[32, 32]]},
+    "cuda": {"batch_sizes": [1, 16, 256], "lengths": [[128, 128]]},
+}
+
+
+def survey(inputs: artifacts.Inputs, memory: int, device: str, sweep: dict[str, Any]) -> Survey:
+    manifest, place = artifacts.built(inputs), hardware.settle_device(device)
+    if manifest.target.backend == "tensorrt" and (reason := why_plans_cannot_run(manifest.target, place)):
+        return Survey(skip=f"the TensorRT plans cannot run here: {reason}")
+    if not host.engine_fits(manifest, place, memory):
+        return Survey(skip="the whole engine does not fit in this machine's memory, or in memory.host")
+    return Survey(identity=[hardware.machine(device), metadata.version("shardwright")])
+
+
+def run(context: Context, device: str, sweep: dict[str, Any]) -> dict[str, Any]:
+    import numpy as np
+
+    from shardwright.benchmarking import Case, measure, warm_up
+    from shardwright.runtime.engine import Engine
+
+    contents, device = artifacts.engine(context.inputs), hardware.settle_device(device)
+    sweep = {key: sweep[key] or default for key, default in _DEFAULTS[device].items()}
+    longest, cases = contents.manifest.limits.max_seq_len, []
+    for (inputs, outputs), batch in product(sweep["lengths"], sweep["batch_sizes"]):
+        shrink = min(1, longest / (inputs + outputs))
+        cases.append(Case(batch, max(1, int(inputs * shrink)), max(1, int(outputs * shrink))))
+    advance, random, results = context.progress(len(cases)), np.random.default_rng(0), []
+    with Engine.load(contents.write(context.scratch / "engine"), device=device) as engine:
+        for case in cases:
+            warm_up(engine, case, random)
+            results.append(measure(engine, case, random))
+            advance(1)
+        readiness = engine.readiness
+    return {
+        **results[0],
+        "device": readiness.device,
+        "gpu_bytes": readiness.memory_bytes,
+        "cache_tokens": (readiness.pages - 1) * PAGE,
+        "cases": results,
+    }
