@@ -153,7 +153,8 @@ def _attend(
     start += split * share
     for first in range(start, tl.minimum(start + share, length), KEYS):
         keys_at = first + tl.arange(0, KEYS)
-        cells = tl.load(table + first // _PAGE).to(tl.int64) * _PAGE + first % _PAGE + tl.arange(0, KEYS)
+        page = first // _PAGE
+        cells = (tl.load(table + page).to(tl.int64) - page) * _PAGE + keys_at
         written = (keys_at < length)[:, None] & (feature < SIZE)
         keys = tl.load(Cache + (key_cells + cells)[:, None] * SIZE + feature, written, other=0.0)
         values = tl.load(Cache + (value_cells + cells)[:, None] * SIZE + feature, written, other=0.0)

@@ -21,6 +21,10 @@ def capability() -> tuple[int, int]:
     return torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
 
 
+def has_fp8() -> bool:
+    return capability() >= (8, 9) or not torch.cuda.is_available()
+
+
 @cache
 def chained() -> dict[str, Any]:
     """Launch options. From Hopper on, a kernel may start while the one before it still runs."""
@@ -33,6 +37,19 @@ def await_previous(CHAINED: tl.constexpr):
     if CHAINED:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(starts, BYTES: tl.constexpr, MOST: tl.constexpr, CHAINED: tl.constexpr):
+    """Ask L2 for the first bytes after each pointer, to keep the memory busy between kernels."""
+    if CHAINED and MOST > 0 and BYTES % 16 == 0:
+        size = tl.full(starts.shape, BYTES if BYTES < MOST else MOST, tl.int32)
+        # Every thread holds a copy of the pointers. Only the first of each copy asks.
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, $3; "
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+            "=r,l,r,r", [starts.to(tl.int64), size, tl.full(starts.shape, starts.shape[0], tl.int32)], tl.int32, False, 1,
+        )  # fmt: skip
 
 
 @triton.jit

@@ -1,0 +1,98 @@
+"""Kernels that go token by token, before and after a matmul that another kernel does."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardwright.kernels import launch
+from shardwright.kernels.launch import await_previous
+from shardwright.kernels.linear import FP8_MAX
+from shardwright.kernels.operands import Linear, Norm
+
+_FP8_MAX = tl.constexpr(FP8_MAX)
+
+
+def prepare(x: Tensor, norm: Norm[Tensor] | None, to_fp8: bool = False) -> tuple[Tensor, Tensor | None]:
+    """The input after its norm. As float8 it comes with a scale for each token."""
+    if norm is None and not to_fp8:
+        return x, None
+    tokens, width = x.shape
+    out = torch.empty_like(x, dtype=torch.float8_e4m3fn if to_fp8 else x.dtype)
+    scales = x.new_empty(tokens, 1, dtype=torch.float32) if to_fp8 else None
+    parameters = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 1024, 4), 16)
+    _prepare[tokens,](x, out, scales, *parameters, width, block, num_warps=warps, **launch.chained())
+    return out, scales
+
+
+def finish(product: Tensor, layer: Linear[Tensor], residual: Tensor | None) -> Tensor:
+    """The bias, the activation and the residual."""
+    if layer.bias is None and layer.activation is None and residual is None:
+        return product
+    tokens, width = len(product), product.shape[1] // (1 + layer.gated)
+    out = product.new_empty(tokens, width) if layer.gated else product
+    _finish[tokens, triton.cdiv(width, 2048)](
+        product, out, layer.bias, residual, width, layer.activation, layer.gated, 2048, **launch.chained()
+    )
+    return out
+
+
+@triton.jit
+def epilogue(
+    y, up, features, place, real, Out, Bias, Residual,
+    N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+):  # fmt: skip
+    """Finish and store float32 products. `up` holds the second half of a gated layer."""
+    if Bias is not None:
+        y += tl.load(Bias + features, features < N)
+        if GATED:
+            up += tl.load(Bias + N + features, features < N)
+    if ACTIVATION == "silu":
+        y *= tl.sigmoid(y)
+    elif ACTIVATION == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    elif ACTIVATION == "relu":
+        y = tl.maximum(y, 0.0)
+    if GATED:
+        y *= up
+    if Residual is not None:
+        y += tl.load(Residual + place, real)
+    tl.store(Out + place, y, real)
+
+
+@triton.jit
+def _prepare(X, Out, Scales, Weight, Bias, eps, K: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    place, real = tl.program_id(0).to(tl.int64) * K + columns, columns < K
+    if Weight is not None:
+        weight = tl.load(Weight + columns, real, other=0.0)
+    await_previous(CHAINED)
+    x = tl.load(X + place, real, other=0.0).to(tl.float32)
+    if Bias is not None:
+        x = tl.where(real, x - tl.sum(x) / K, 0.0)
+    if Weight is not None:
+        x *= tl.rsqrt(tl.sum(x * x) / K + eps) * weight
+    if Bias is not None:
+        x += tl.load(Bias + columns, real, other=0.0)
+    if Scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(x)), 1e-12) / _FP8_MAX
+        tl.store(Scales + tl.program_id(0), scale)
+        x = tl.clamp(x * (1 / scale), -_FP8_MAX, _FP8_MAX)
+    tl.store(Out + place, x.to(Out.dtype.element_ty), real)
+
+
+@triton.jit
+def _finish(
+    Product, Out, Bias, Residual,
+    N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token, features = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source, real = Product + token * (2 * N if GATED else N) + features, features < N
+    await_previous(CHAINED)
+    y = tl.load(source, real).to(tl.float32)
+    up = tl.load(source + N, real).to(tl.float32) if GATED else y
+    epilogue(y, up, features, token * N + features, real, Out, Bias, Residual, N, ACTIVATION, GATED)
