@@ -21,7 +21,7 @@ def main(job: Job) -> None:
     try:
         world = mpi.join(job.workers) if job.workers > 1 else None
         for rank in job.pending[world.rank if world else 0 :: job.workers]:
-            _run_rank(job, rank)
+            run_rank(job, rank)
         if world:
             mpi.leave(world)
     except BaseException as error:
@@ -30,7 +30,7 @@ def main(job: Job) -> None:
         os._exit(1)  # leaving without MPI_Finalize makes the launcher end the other ranks
 
 
-def _run_rank(job: Job, rank: int) -> None:
+def run_rank(job: Job, rank: int) -> None:
     label = f"{job.stage.name}[{rank}]" if job.ranks else job.stage.name
     logging.basicConfig(format=f"%(asctime)s {label} %(levelname)s %(message)s", force=True)
     logging.getLogger().setLevel(logging.INFO)

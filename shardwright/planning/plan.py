@@ -64,7 +64,7 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
     if recipe["backend"]["name"] == "tensorrt":
         from shardwright.backends.tensorrt import library
 
-        library.choose(gpu, recipe["device"], spec.dtype, blueprint.scheme)
+        library.load(library.choose(gpu, recipe["device"], spec.dtype, blueprint.scheme))
     free = _free_for_a_rank(recipe, gpu, blueprint.parallel)
     components, missing, pages = _fullest_rank(blueprint, free)
     result = Plan(
