@@ -1,6 +1,6 @@
 """Write a checkpoint of random weights with a real model's shapes.
 
-    python benchmarks/random_checkpoint.py llama-2-7b FOLDER --set num_hidden_layers=8
+python benchmarks/random_checkpoint.py llama-2-7b FOLDER --set num_hidden_layers=8
 """
 
 import argparse
@@ -58,11 +58,16 @@ def full_name(name, spec):
 
 
 def write_safetensors(path, shapes, spec, sparse):
-    streams = [safetensors.Stream(name, spec.dtype, shape, blocks(name, shape, spec.dtype)) for name, shape in shapes.items()]
+    streams = [
+        safetensors.Stream(name, spec.dtype, shape, blocks(name, shape, spec.dtype))
+        for name, shape in shapes.items()
+    ]
     if not sparse:
         return safetensors.write(path, streams)
     with path.open("wb") as file:
-        file.truncate(file.write(safetensors.header_bytes(streams)) + sum(s.nbytes for s in streams))
+        file.truncate(
+            file.write(safetensors.header_bytes(streams)) + sum(s.nbytes for s in streams)
+        )
 
 
 def write_pickle(path, shapes, spec, sparse):
@@ -75,34 +80,61 @@ def write_pickle(path, shapes, spec, sparse):
             state = {name: torch.empty(shape, dtype=dtype) for name, shape in shapes.items()}
         with torch.serialization.skip_data(materialize_fake_tensors=True):
             return torch.save(state, path)
-    state = {name: np.concatenate(list(blocks(f"{path.name}{name}", shape, spec.dtype))) for name, shape in shapes.items()}
-    torch.save({name: torch.from_numpy(state[name]).view(dtype).view(shape) for name, shape in shapes.items()}, path)
+    state = {
+        name: np.concatenate(list(blocks(f"{path.name}{name}", shape, spec.dtype)))
+        for name, shape in shapes.items()
+    }
+    torch.save(
+        {
+            name: torch.from_numpy(state[name]).view(dtype).view(shape)
+            for name, shape in shapes.items()
+        },
+        path,
+    )
 
 
 def write_hugging_face(folder, config, spec, kind, sparse):
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    stem, write = ("model", write_safetensors) if kind == "safetensors" else ("pytorch_model", write_pickle)
+    stem, write = (
+        ("model", write_safetensors) if kind == "safetensors" else ("pytorch_model", write_pickle)
+    )
     parts = stored_shapes(config, spec)
     files = {
-        f"{stem}-{number:05}-of-{len(parts):05}.{kind}": {full_name(name, spec): shape for name, shape in part.items()}
+        f"{stem}-{number:05}-of-{len(parts):05}.{kind}": {
+            full_name(name, spec): shape for name, shape in part.items()
+        }
         for number, part in enumerate(parts, start=1)
     }
     with ThreadPoolExecutor(4 if kind == "safetensors" else 1) as threads:
         list(threads.map(lambda file: write(folder / file, files[file], spec, sparse), files))
     weight_map = {name: file for file, shapes in files.items() for name in shapes}
-    (folder / f"{stem}.{kind}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    (folder / f"{stem}.{kind}.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": weight_map})
+    )
 
 
 def write_meta(folder, spec, count, sparse):
-    params = {"dim": spec.hidden, "n_layers": spec.layers, "n_heads": spec.heads, "n_kv_heads": spec.kv_heads}
-    params |= {"vocab_size": spec.vocab, "norm_eps": spec.norm_eps, "rope_theta": spec.rope.rope_theta}
+    params = {
+        "dim": spec.hidden,
+        "n_layers": spec.layers,
+        "n_heads": spec.heads,
+        "n_kv_heads": spec.kv_heads,
+    }
+    params |= {
+        "vocab_size": spec.vocab,
+        "norm_eps": spec.norm_eps,
+        "rope_theta": spec.rope.rope_theta,
+    }
     params |= {"multiple_of": 256, "ffn_dim_multiplier": spec.mlp_width / (8 * spec.hidden // 3)}
     (folder / "params.json").write_text(json.dumps(params))
     shapes = {}
     for part in stored_shapes(params | {"model_type": meta.MODEL_TYPE}, spec):
         for name, shape in part.items():
             axis = int(name.endswith(("wo.weight", "w2.weight", "tok_embeddings.weight")))
-            shapes[name] = [size // count if n == axis and len(shape) == 2 else size for n, size in enumerate(shape)]
+            shapes[name] = [
+                size // count if n == axis and len(shape) == 2 else size
+                for n, size in enumerate(shape)
+            ]
     for number in range(count):
         write_pickle(folder / f"consolidated.{number:02}.pth", shapes, spec, sparse)
 
@@ -111,13 +143,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help=f"a config.json, or one of {', '.join(SHAPES)}")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=JSON", help="change a config key")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=JSON", help="change a config key"
+    )
     parser.add_argument("--format", choices=("safetensors", "bin", "meta"), default="safetensors")
     parser.add_argument("--files", type=int, default=4, help="how many files Meta's format gets")
-    parser.add_argument("--sparse", action="store_true", help="zeros that take no disk, for memory figures only")
+    parser.add_argument(
+        "--sparse", action="store_true", help="zeros that take no disk, for memory figures only"
+    )
     options = parser.parse_args()
     config = SHAPES.get(options.model) or json.loads(Path(options.model).read_text())
-    config |= {key: json.loads(value) for key, value in (pair.split("=", 1) for pair in options.set)}
+    config |= {
+        key: json.loads(value) for key, value in (pair.split("=", 1) for pair in options.set)
+    }
     spec = model_spec(corrected(config, Corrections()), Corrections())
     options.folder.mkdir(parents=True)
     if options.format == "meta":

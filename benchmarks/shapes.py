@@ -31,6 +31,8 @@ SHAPES = {
     "llama-2-70b": _llama(8192, 28672, 80, 64, 8, 32000, 4096, dtype="float16"),
     "codellama-34b": _llama(8192, 22016, 48, 64, 8, 32000, 16384, rope_theta=1e6),
     "llama-3.1-8b": _llama(4096, 14336, 32, 32, 8, 128256, 131072, **_llama3_rope(8.0)),
-    "llama-3.2-1b": _llama(2048, 8192, 16, 32, 8, 128256, 131072, **_llama3_rope(32.0), tie_word_embeddings=True),
+    "llama-3.2-1b": _llama(
+        2048, 8192, 16, 32, 8, 128256, 131072, **_llama3_rope(32.0), tie_word_embeddings=True
+    ),
     "qwen2.5-7b": _llama(3584, 18944, 28, 28, 4, 152064, 131072, **_QWEN2),
 }

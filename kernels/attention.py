@@ -43,7 +43,10 @@ class Batch:
     @cached_property
     def histories(self) -> list[Tensor]:
         """For each span, the cells of its sequence up to its last token."""
-        ranges = (torch.arange(span.position + span.length, device=self.table.device) for span in self.spans)
+        ranges = (
+            torch.arange(span.position + span.length, device=self.table.device)
+            for span in self.spans
+        )
         return [
             self.table[span.slot, seen // PAGE].long() * PAGE + seen % PAGE
             for span, seen in zip(self.spans, ranges, strict=True)

@@ -9,20 +9,27 @@ from torch import Tensor
 
 from shardwright.kernels import launch
 from shardwright.kernels.attention import Attention, Batch
-from shardwright.kernels.launch import await_previous
+from shardwright.kernels.launch import Value, await_previous, jit
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.transfer import upload
 
 _PAGE = tl.constexpr(PAGE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_LEAST_SPLIT = tl.constexpr(4)  # pages: combining costs more than it saves on fewer
 _MOST_SPLITS = 64
 
 
 def attend(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
     tokens, (_, kv_heads, cells, size) = len(qkv), layer.cache.shape
-    queries, out = qkv.new_empty(tokens, layer.heads * size), qkv.new_empty(tokens, layer.heads * size)
-    shape = {"HEADS": layer.heads, "KV_HEADS": kv_heads, "SIZE": size, "WIDE": max(16, triton.next_power_of_2(size))}
+    queries, out = (
+        qkv.new_empty(tokens, layer.heads * size),
+        qkv.new_empty(tokens, layer.heads * size),
+    )
+    shape = {
+        "HEADS": layer.heads,
+        "KV_HEADS": kv_heads,
+        "SIZE": size,
+        "WIDE": max(16, triton.next_power_of_2(size)),
+    }
     stored = (layer.cache, layer.cache_scales, cells // PAGE)
     q_norm, k_norm = layer.q_norm, layer.k_norm
     norms = (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, 0.0)
@@ -33,7 +40,16 @@ def attend(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
     )  # fmt: skip
 
     group = layer.heads // kv_heads
-    common = (queries, out, *stored, batch.table, batch.slots, batch.positions, layer.alibi, layer.scale)
+    common = (
+        queries,
+        out,
+        *stored,
+        batch.table,
+        batch.slots,
+        batch.positions,
+        layer.alibi,
+        layer.scale,
+    )
     shape |= {
         "TABLE": batch.table.shape[1],
         "WINDOW": layer.window,
@@ -44,13 +60,22 @@ def attend(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
         rows = max(16, triton.next_power_of_2(group))
         splits = min(_MOST_SPLITS, max(1, 2 * launch.processors() // (batch.singles * kv_heads)))
         scratch = _split_scratch(qkv.device, rows, shape["WIDE"])
-        _attend[batch.singles, kv_heads, splits](*common, None, *scratch, ROWS=rows, num_stages=3, **shape)
+        _attend[batch.singles, kv_heads, splits](
+            *common, None, *scratch, ROWS=rows, num_stages=3, **shape
+        )
     if len(batch.spans) > batch.singles:
         rows = max(128 if qkv.dtype.itemsize * size <= 256 else 32, triton.next_power_of_2(group))
         if batch.tiles is None:
             batch.tiles = _tiles(batch, rows // group)
         _attend[len(batch.tiles), kv_heads, 1](
-            *common, batch.tiles, None, None, ROWS=rows, num_warps=8 if rows > 64 else 4, num_stages=3, **shape
+            *common,
+            batch.tiles,
+            None,
+            None,
+            ROWS=rows,
+            num_warps=8 if rows > 64 else 4,
+            num_stages=3,
+            **shape,
         )
     return out
 
@@ -73,12 +98,13 @@ def _split_scratch(device: torch.device, rows: int, wide: int) -> tuple[Tensor, 
     return partial, torch.zeros(programs, dtype=torch.int32, device=device)
 
 
-@triton.jit(do_not_specialize=["pages"], do_not_specialize_on_alignment=["Cells"])
+@jit(do_not_specialize=["pages"], do_not_specialize_on_alignment=["Cells"])
 def _rotate_and_store(
-    QKV, Queries, Cache, Scales, pages, Cells, Rotation, QueryScales, QNorm, KNorm, eps,
+    QKV: Value, Queries: Value, Cache: Value, Scales: Value, pages: Value, Cells: Value,
+    Rotation: Value, QueryScales: Value, QNorm: Value, KNorm: Value, eps: Value,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDE: tl.constexpr,
     PAIRS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     feature = tl.arange(0, WIDE)[None, :]
@@ -115,20 +141,20 @@ def _rotate_and_store(
     tl.store(Cache + cell * SIZE + feature, x.to(Cache.dtype.element_ty), real & (head >= HEADS))
 
 
-@triton.jit(do_not_specialize=["pages"], do_not_specialize_on_alignment=["Slots", "Positions"])
+@jit(do_not_specialize=["pages"], do_not_specialize_on_alignment=["Slots", "Positions"])
 def _attend(
-    Queries, Out, Cache, Scales, pages, Table, Slots, Positions, Alibi, scale, Tiles, Partial, Counters,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDE: tl.constexpr,
-    TABLE: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    CHAINED: tl.constexpr,
-):  # fmt: skip
+    Queries: Value, Out: Value, Cache: Value, Scales: Value, pages: Value, Table: Value,
+    Slots: Value, Positions: Value, Alibi: Value, scale: Value, Tiles: Value, Partial: Value,
+    Counters: Value, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    WIDE: tl.constexpr, TABLE: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     """A tile is some tokens of one sequence, each with all the query heads of one KV head.
 
     With no `Tiles`, a tile is one token, and several programs may share its context.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    await_previous(CHAINED)
     if Tiles is None:
         row, count = tile, 1
     else:
@@ -136,8 +162,9 @@ def _attend(
     position, table = tl.load(Positions + row), Table + tl.load(Slots + row).to(tl.int64) * TABLE
     length = position + count
     start = tl.maximum(position + 1 - WINDOW, 0) // _PAGE * _PAGE if WINDOW > 0 else 0
-    share = tl.maximum(tl.cdiv(tl.cdiv(length - start, _PAGE), tl.num_programs(2)), _LEAST_SPLIT) * _PAGE
+    share = tl.cdiv(tl.cdiv(length - start, _PAGE), tl.num_programs(2)) * _PAGE
     splits = tl.cdiv(length - start, share)
+    await_previous(CHAINED)  # the previous kernel writes only the queries and the cache
     if split >= splits:
         return
 
@@ -146,6 +173,11 @@ def _attend(
     place = ((row + token).to(tl.int64) * HEADS + head) * SIZE + feature
     real = (token < count) & (feature < SIZE)
     queries = tl.load(Queries + place, real, other=0.0)
+    # An 8-bit cache converts to float16 several times faster than to bfloat16. GAIN keeps the
+    # scaled softmax weights within float16's normal range.
+    GAIN: tl.constexpr = 1.0 if Scales is None else 128.0
+    if Scales is not None and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)
     key_cells = kv_head.to(tl.int64) * pages * _PAGE
     value_cells = (KV_HEADS + kv_head).to(tl.int64) * pages * _PAGE
     peak, total = tl.full([ROWS], -1.0e30, tl.float32), tl.zeros([ROWS], tl.float32)
@@ -157,8 +189,12 @@ def _attend(
         cells = (tl.load(table + page).to(tl.int64) - page) * _PAGE + keys_at
         written = (keys_at < length)[:, None] & (feature < SIZE)
         keys = tl.load(Cache + (key_cells + cells)[:, None] * SIZE + feature, written, other=0.0)
-        values = tl.load(Cache + (value_cells + cells)[:, None] * SIZE + feature, written, other=0.0)
-        scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee") * (scale * _LOG2_E)
+        values = tl.load(
+            Cache + (value_cells + cells)[:, None] * SIZE + feature, written, other=0.0
+        )
+        scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee") * (
+            scale * _LOG2_E
+        )
         if Scales is not None:
             scores *= tl.load(Scales + key_cells + cells, keys_at < length, other=0.0)[None, :]
         if Alibi is not None:
@@ -170,9 +206,14 @@ def _attend(
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * fade + tl.sum(weights, 1)
         if Scales is not None:
-            weights *= tl.load(Scales + value_cells + cells, keys_at < length, other=0.0)[None, :]
+            weights *= (
+                GAIN * tl.load(Scales + value_cells + cells, keys_at < length, other=0.0)[None, :]
+            )
         mixed = tl.dot(
-            weights.to(queries.dtype), values.to(queries.dtype), mixed * fade[:, None], input_precision="ieee"
+            weights.to(queries.dtype),
+            values.to(queries.dtype),
+            mixed * fade[:, None],
+            input_precision="ieee",
         )
 
     if Tiles is None:  # noqa: SIM102  (settled when the kernel is compiled)
@@ -190,11 +231,17 @@ def _attend(
             mixed = tl.zeros([ROWS, WIDE], tl.float32)
             for other in tl.range(splits, loop_unroll_factor=4):
                 part = parts + other * ROWS * (WIDE + 2)
-                part_peak = tl.load(part + ROWS * WIDE + rows, used, other=0.0, cache_modifier=".cg")
-                part_total = tl.load(part + ROWS * WIDE + ROWS + rows, used, other=1.0, cache_modifier=".cg")
-                part_mixed = tl.load(part + rows[:, None] * WIDE + feature, real, other=0.0, cache_modifier=".cg")
+                part_peak = tl.load(
+                    part + ROWS * WIDE + rows, used, other=0.0, cache_modifier=".cg"
+                )
+                part_total = tl.load(
+                    part + ROWS * WIDE + ROWS + rows, used, other=1.0, cache_modifier=".cg"
+                )
+                part_mixed = tl.load(
+                    part + rows[:, None] * WIDE + feature, real, other=0.0, cache_modifier=".cg"
+                )
                 new_peak = tl.maximum(peak, part_peak)
                 fade, weight = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
                 peak, total = new_peak, total * fade + part_total * weight
                 mixed = mixed * fade[:, None] + part_mixed * weight[:, None]
-    tl.store(Out + place, mixed / tl.maximum(total, 1e-30)[:, None], real)
+    tl.store(Out + place, mixed / tl.maximum(total * GAIN, 1e-30)[:, None], real)

@@ -1,12 +1,31 @@
 """What the Triton kernels share: facts about the GPU, and ways to follow each other closely."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Protocol, cast, overload
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+Value = Any
+"""Inside a kernel: a pointer, a scalar, a block, a tuple of them, or None for an absent operand."""
+
+
+class Kernel(Protocol):
+    def __call__(self, *arguments: Value) -> Value: ...
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]: ...
+
+
+class _Jit(Protocol):
+    @overload
+    def __call__(self, function: Callable[..., Value], /) -> Kernel: ...
+    @overload
+    def __call__(self, **options: list[str]) -> Callable[[Callable[..., Value]], Kernel]: ...
+
+
+jit = cast(_Jit, triton.jit)
 
 
 @cache
@@ -31,29 +50,16 @@ def chained() -> dict[str, Any]:
     return {"CHAINED": True, "launch_pdl": True} if capability() >= (9, 0) else {"CHAINED": False}
 
 
-@triton.jit
-def await_previous(CHAINED: tl.constexpr):
-    """Before this point a chained kernel may read only weights, and must write nothing."""
+@jit
+def await_previous(CHAINED: tl.constexpr) -> None:
+    """Before this point a kernel must not write, nor read what the one before it writes."""
     if CHAINED:
         gdc_wait()
         gdc_launch_dependents()
 
 
-@triton.jit
-def prefetch(starts, BYTES: tl.constexpr, MOST: tl.constexpr, CHAINED: tl.constexpr):
-    """Ask L2 for the first bytes after each pointer, to keep the memory busy between kernels."""
-    if CHAINED and MOST > 0 and BYTES % 16 == 0:
-        size = tl.full(starts.shape, BYTES if BYTES < MOST else MOST, tl.int32)
-        # Every thread holds a copy of the pointers. Only the first of each copy asks.
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, $3; "
-            "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-            "=r,l,r,r", [starts.to(tl.int64), size, tl.full(starts.shape, starts.shape[0], tl.int32)], tl.int32, False, 1,
-        )  # fmt: skip
-
-
-@triton.jit
-def arrives_last(Counter, programs):
+@jit
+def arrives_last(Counter: Value, programs: Value) -> Value:
     """Whether all the other programs have stored their parts. The counter is left at zero."""
     tl.debug_barrier()
     last = tl.atomic_add(Counter, 1, sem="acq_rel") == programs - 1

@@ -54,20 +54,32 @@ def _fits_fp8_matmul(layer: Linear[Tensor]) -> bool:
 def _fp8(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], row_scales: Tensor) -> Tensor:
     rounded, scales = prepare(x, layer.norm, to_fp8=True)
     assert scales is not None
-    product = torch._scaled_mm(rounded, layer.weight.T, scales, row_scales, out_dtype=x.dtype, use_fast_accum=True)
+    product = torch._scaled_mm(
+        rounded, layer.weight.T, scales, row_scales, out_dtype=x.dtype, use_fast_accum=True
+    )
     return finish(product, layer, residual)
 
 
 def _matvec_tiling(layer: Linear[Tensor]) -> matvec_triton.Tiling:
-    most = triton.next_power_of_2(packing.columns_of(layer))
-    if layer.weight.dtype == torch.int16:
-        return matvec_triton.Tiling(8 // (1 + layer.gated), min(most, 4096), 4, 0)
-    return matvec_triton.Tiling(4 // (1 + layer.gated), min(most, 2048), 4, 0)
+    """The tilings here and below are the best of a sweep on an H100, over Llama's shapes."""
+    columns, dtype = packing.columns_of(layer), layer.weight.dtype
+    if dtype == torch.int16:
+        rows, block = 16 if columns <= 4096 else 8, 4096
+    else:
+        rows, block = 8 if dtype == torch.int8 and layer.norm else 4, 2048
+    step = min(block, triton.next_power_of_2(columns))
+    if columns % step and columns % step < step / 2:  # the last step would be mostly idle
+        step //= 2
+    return matvec_triton.Tiling(rows // (1 + layer.gated), max(step, 32), max(1, 4 * step // block))
 
 
 def _matmul_tiling(layer: Linear[Tensor], tokens: int) -> matmul_triton.Tiling:
     block = min(max(triton.next_power_of_2(tokens), 16), 128)
-    units, tiles = packing.columns_of(layer) // packing.unit_of(layer), triton.cdiv(len(layer.weight), 64)
-    wanted = (4 if block <= 32 else 2) * launch.processors() // tiles
-    splits = max(count for count in range(1, 9) if units % count == 0 and count <= max(wanted, 1))
-    return matmul_triton.Tiling(block, 64, splits, 4, 3, 1, 0)
+    rows, warps, resident = {64: (64, 4, 2), 128: (128, 8, 1)}.get(block, (32, 2, 6))
+    if block == 64 and len(layer.weight) >= 128 * launch.processors():
+        rows = 128
+    tiles = triton.cdiv(len(layer.weight), rows) * triton.cdiv(tokens, block)
+    most = min(max(resident * launch.processors() // tiles, 1), 4)
+    units = packing.columns_of(layer) // packing.unit_of(layer)
+    splits = max(count for count in range(1, most + 1) if units % count == 0)
+    return matmul_triton.Tiling(block, rows, splits, warps)

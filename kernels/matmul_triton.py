@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch, packing
-from shardwright.kernels.launch import arrives_last, await_previous, prefetch
+from shardwright.kernels.launch import Value, arrives_last, await_previous, jit
 from shardwright.kernels.operands import Linear
 from shardwright.kernels.rowwise_triton import epilogue, prepare
 
@@ -32,25 +32,26 @@ class Tiling(NamedTuple):
     splits: int
     """Programs that share one tile's columns. Narrow layers need them to fill the GPU."""
     warps: int
-    stages: int
-    units: int = 1
-    ahead: int = 1 << 16
 
 
 def matmul(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Tiling) -> Tensor:
     x, _ = prepare(x, layer.norm)
     (tokens, columns), width = x.shape, len(layer.weight) // (1 + layer.gated)
     out = x.new_empty(tokens, width)
-    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(len(layer.weight), tiling.rows), tiling.splits
+    grid = (
+        triton.cdiv(tokens, tiling.tokens),
+        triton.cdiv(len(layer.weight), tiling.rows),
+        tiling.splits,
+    )
     parts = counters = None
     if tiling.splits > 1:
         parts = x.new_empty(*grid, tiling.rows, tiling.tokens, dtype=torch.float32)
         counters = _counters(x.device)
     _matmul[grid](
         x, layer.weight, layer.scale, out, layer.bias, residual, parts, counters, tokens,
-        width, columns, packing.group_of(layer), packing.unit_of(layer), layer.activation, layer.gated,
-        tiling.tokens, tiling.rows, tiling.splits, tiling.units, tiling.ahead,
-        num_warps=tiling.warps, num_stages=tiling.stages, **launch.chained(),
+        width, columns, packing.group_of(layer), packing.unit_of(layer),
+        layer.activation, layer.gated, tiling.tokens, tiling.rows, tiling.splits,
+        num_warps=tiling.warps, num_stages=4, **launch.chained(),
     )  # fmt: skip
     return out
 
@@ -60,43 +61,46 @@ def _counters(device: torch.device) -> Tensor:
     return torch.zeros(_MOST_TILES, dtype=torch.int32, device=device)
 
 
-@triton.jit
-def _nibbles(words, QUARTER: tl.constexpr, dtype: tl.constexpr, NATIVE: tl.constexpr):
-    """One quarter's values. OR-ed into a float whose last bit is worth 1, they need no converter."""
+@jit
+def _nibbles(
+    words: Value, QUARTER: tl.constexpr, dtype: tl.constexpr, NATIVE: tl.constexpr,
+) -> Value:  # fmt: skip
+    """One quarter's values. OR-ed into a float's last bits, they need no converter."""
     if NATIVE and dtype == tl.bfloat16:
         values = tl.inline_asm_elementwise(
             _TO_BFLOAT16[QUARTER],
             "=r,r", [words], tl.bfloat16, True, 2,
         )  # fmt: skip
     else:
-        values = ((((words >> 4 * QUARTER) & 15) | 0x6400).to(tl.float16, bitcast=True) - 1032.0).to(dtype)
+        values = (
+            (((words >> 4 * QUARTER) & 15) | 0x6400).to(tl.float16, bitcast=True) - 1032.0
+        ).to(dtype)
     return values
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit(do_not_specialize=["tokens"])
 def _matmul(
-    X, W, Scale, Out, Bias, Residual, Parts, Counters, tokens,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, UNITS: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
+    X: Value, W: Value, Scale: Value, Out: Value, Bias: Value, Residual: Value, Parts: Value,
+    Counters: Value, tokens: Value, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
+    UNIT: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
+    ROWS: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     FEATURES: tl.constexpr = ROWS // 2 if GATED else ROWS
     INT4: tl.constexpr = W.dtype.element_ty == tl.int16
     STRIDE: tl.constexpr = K // 4 if INT4 else K
     SHARE: tl.constexpr = K // SPLITS
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
     rows = tl.arange(0, ROWS)
-    rows = (tl.minimum(tl.program_id(1) * FEATURES + rows % FEATURES, N - 1) + rows // FEATURES * N).to(tl.int64)
+    rows = (
+        tl.minimum(tl.program_id(1) * FEATURES + rows % FEATURES, N - 1) + rows // FEATURES * N
+    ).to(tl.int64)
     first = tl.program_id(2) * SHARE
     weights = W + rows * STRIDE + tl.program_id(2) * (STRIDE // SPLITS)
-    prefetch(weights, STRIDE // SPLITS * W.dtype.element_ty.primitive_bitwidth // 8, AHEAD, CHAINED)
     await_previous(CHAINED)
 
     inputs = X + tl.minimum(token, tokens - 1) * K + first
     y = tl.zeros([ROWS, TOKENS], tl.float32)
-    for outer in range(SHARE // UNIT // UNITS):
-      for inner in tl.static_range(UNITS):
-        unit = outer * UNITS + inner
+    for unit in range(SHARE // UNIT):
         if GROUP < K:
             scales = tl.load(Scale + rows * (K // GROUP) + (first + unit * UNIT) // GROUP)[:, None]
         if INT4:
@@ -115,13 +119,20 @@ def _matmul(
 
     if SPLITS > 1:
         tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        parts = Parts + tile * SPLITS * ROWS * TOKENS + tl.arange(0, ROWS)[:, None] + tl.arange(0, TOKENS)[None, :] * ROWS
+        parts = (
+            Parts
+            + tile * SPLITS * ROWS * TOKENS
+            + tl.arange(0, ROWS)[:, None]
+            + tl.arange(0, TOKENS)[None, :] * ROWS
+        )
         tl.store(parts + tl.program_id(2) * ROWS * TOKENS, y, token < tokens)
         if not arrives_last(Counters + tile, SPLITS):
             return
         y = tl.zeros_like(y)
         for split in tl.static_range(SPLITS):
-            y += tl.load(parts + split * ROWS * TOKENS, token < tokens, other=0.0, cache_modifier=".cg")
+            y += tl.load(
+                parts + split * ROWS * TOKENS, token < tokens, other=0.0, cache_modifier=".cg"
+            )
     up = y
     if GATED:
         y, up = tl.split(tl.permute(tl.reshape(y, [2, FEATURES, TOKENS]), [1, 2, 0]))

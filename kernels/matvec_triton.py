@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch, packing
-from shardwright.kernels.launch import await_previous, prefetch
+from shardwright.kernels.launch import Value, await_previous, jit
 from shardwright.kernels.operands import Linear
 from shardwright.kernels.rowwise_triton import epilogue, prepare
 
@@ -17,89 +17,111 @@ class Tiling(NamedTuple):
     rows: int
     columns: int
     warps: int
-    ahead: int = 1 << 16
-    """The bytes of each row to fetch into L2 while the kernel before this one still runs."""
-    fused: bool = True
 
 
 def matvec(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Tiling) -> Tensor:
     norm = layer.norm
-    if norm and (norm.bias is not None or not tiling.fused):  # only an RMS norm can be applied after the sum
+    if norm and norm.bias is not None:  # only an RMS norm can be applied after the sum
         x, norm = prepare(x, norm)[0], None
     weight, width = layer.weight, len(layer.weight) // (1 + layer.gated)
     out = x.new_empty(1, width)
     _matvec[triton.cdiv(width, tiling.rows),](
         x, weight.view(torch.int32) if weight.dtype == torch.int16 else weight, layer.scale,
         norm.weight if norm else None, norm.eps if norm else 0.0, out, layer.bias, residual,
-        width, x.shape[1], packing.group_of(layer), packing.unit_of(layer), layer.activation, layer.gated,
-        tiling.rows, tiling.columns, tiling.ahead, num_warps=tiling.warps, **launch.chained(),
+        width, x.shape[1], packing.group_of(layer), packing.unit_of(layer),
+        layer.activation, layer.gated, tiling.rows, tiling.columns,
+        num_warps=tiling.warps, **launch.chained(),
     )  # fmt: skip
     return out
 
 
-@triton.jit
+@jit
 def _matvec(
-    X, W, Scale, Norm, eps, Out, Bias, Residual,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
+    X: Value, W: Value, Scale: Value, Norm: Value, eps: Value, Out: Value, Bias: Value,
+    Residual: Value, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     features = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    rows = features if N % ROWS == 0 else tl.minimum(features, N - 1)
-    if GATED:
-        rows = tl.interleave(rows, rows + N)
-    rows = rows.to(tl.int64)
-    INT4: tl.constexpr = W.dtype.element_ty == tl.int32
-    STRIDE: tl.constexpr = K // 8 if INT4 else K
-    prefetch(W + rows * STRIDE, STRIDE * W.dtype.element_ty.primitive_bitwidth // 8, AHEAD, CHAINED)
-    await_previous(CHAINED)
-    if INT4:
-        y, squares = _sum_int4(X, W, Scale, Norm, rows, K, GROUP, UNIT, COLUMNS)
+    rows = tl.arange(0, 2 * ROWS if GATED else ROWS)
+    rows = (tl.minimum(tl.program_id(0) * ROWS + rows % ROWS, N - 1) + rows // ROWS * N).to(
+        tl.int64
+    )
+    if W.dtype.element_ty == tl.int32:
+        y, squares = _sum_int4(X, W, Scale, Norm, rows, K, GROUP, UNIT, COLUMNS, CHAINED)
     else:
-        y, squares = _sum(X, W, Scale, Norm, rows, K, GROUP, COLUMNS)
+        y, squares = _sum(X, W, Scale, Norm, rows, K, GROUP, COLUMNS, CHAINED)
     if Norm is not None:
         y *= tl.rsqrt(squares / K + eps)
     up = y
     if GATED:
-        y, up = tl.split(tl.reshape(y, [ROWS, 2]))
+        y, up = tl.split(tl.trans(tl.reshape(y, [2, ROWS])))
     epilogue(y, up, features, features, features < N, Out, Bias, Residual, N, ACTIVATION, GATED)
 
 
-@triton.jit
-def _sum(X, W, Scale, Norm, rows, K: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr):
-    sums, squares = tl.zeros([rows.shape[0], COLUMNS], tl.float32), tl.zeros([1, COLUMNS], tl.float32)
+@jit
+def _sum(
+    X: Value, W: Value, Scale: Value, Norm: Value, rows: Value, K: tl.constexpr,
+    GROUP: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+) -> Value:  # fmt: skip
+    """The first weights are already on their way while the kernel before this one finishes."""
+    FOLD: tl.constexpr = 8
+    sums, squares = (
+        tl.zeros([rows.shape[0], COLUMNS // FOLD], tl.float32),
+        tl.zeros([1, COLUMNS // FOLD], tl.float32),
+    )
     for start in range(0, K, COLUMNS):
-        k = start + tl.arange(0, COLUMNS)[None, :]
+        k = (
+            start + tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
+        )  # so x and w share a layout
         real = (k < K) | (K % COLUMNS == 0)
         w = tl.load(W + rows[:, None] * K + k, real, other=0.0, eviction_policy="evict_first")
+        await_previous(CHAINED)
         x = tl.load(X + k, real, other=0.0).to(tl.float32)
         if Norm is not None:
-            squares += x * x
+            squares += _fold(x * x, FOLD)
             x *= tl.load(Norm + k, real, other=0.0)
         if W.dtype.element_ty == tl.int8:  # through a float's low bits: the converter is slow
-            w = (w.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+            w = ((w.to(tl.uint8, bitcast=True) ^ 128).to(tl.int32) | 0x4B000000).to(
+                tl.float32, bitcast=True
+            ) - 8388736.0
         w = w.to(tl.float32)
         if GROUP < K:
             w *= tl.load(Scale + rows[:, None] * (K // GROUP) + k // GROUP, real, other=0.0)
-        sums += w * x
+        sums += _fold(w * x, FOLD)
     y = tl.sum(sums, 1)
     if Scale is not None and GROUP == K:
         y *= tl.load(Scale + rows)
     return y, tl.sum(squares)
 
 
-@triton.jit
-def _sum_int4(X, W, Scale, Norm, rows, K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr, COLUMNS: tl.constexpr):
+@jit
+def _sum_int4(
+    X: Value, W: Value, Scale: Value, Norm: Value, rows: Value, K: tl.constexpr,
+    GROUP: tl.constexpr, UNIT: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+) -> Value:  # fmt: skip
     """A masked nibble is read as a denormal float, so a weight costs one AND and one FMA."""
     WORDS: tl.constexpr = UNIT // 8
-    sums, squares = tl.zeros([rows.shape[0], COLUMNS // 8], tl.float32), tl.zeros([1, COLUMNS // 8], tl.float32)
+    FOLD: tl.constexpr = 4
+    sums, squares = (
+        tl.zeros([rows.shape[0], COLUMNS // 8 // FOLD], tl.float32),
+        tl.zeros([1, COLUMNS // 8], tl.float32),
+    )
     for start in range(0, K // 8, COLUMNS // 8):
         word = start + tl.arange(0, COLUMNS // 8)[None, :]
         real = (word < K // 8) | (K % COLUMNS == 0)
-        w = tl.load(W + rows[:, None] * (K // 8) + word, real, other=0, eviction_policy="evict_first")
-        scales = tl.load(Scale + rows[:, None] * (K // GROUP) + word // (GROUP // 8), real, other=0.0)
+        w = tl.load(
+            W + rows[:, None] * (K // 8) + word, real, other=0, eviction_policy="evict_first"
+        )
+        k = 8 * (start + FOLD * tl.arange(0, COLUMNS // 8 // FOLD)[None, :])
+        scales = tl.load(
+            Scale + rows[:, None] * (K // GROUP) + k // GROUP,
+            (k < K) | (K % COLUMNS == 0),
+            other=0.0,
+        )
+        await_previous(CHAINED)
         pair = word // WORDS * (UNIT // 2) + word % WORDS
-        part, total = tl.zeros_like(sums), tl.zeros_like(squares)
+        part, total = tl.zeros(w.shape, tl.float32), tl.zeros_like(squares)
         for quarter in tl.static_range(4):
             even, odd = _load_pairs(X, pair + quarter * WORDS, real)
             if Norm is not None:
@@ -107,18 +129,34 @@ def _sum_int4(X, W, Scale, Norm, rows, K: tl.constexpr, GROUP: tl.constexpr, UNI
                 even_weight, odd_weight = _load_pairs(Norm, pair + quarter * WORDS, real)
                 even, odd = even * even_weight, odd * odd_weight
             total += even + odd
-            mask, gain = 15 << 4 * quarter, 2.0 ** (100 - 4 * quarter)
-            part += (w & mask).to(tl.float32, bitcast=True) * (even * gain)
-            part += ((w >> 16) & mask).to(tl.float32, bitcast=True) * (odd * gain)
-        sums += (part * 2.0**49 - 8 * total) * scales
+            part += _nibble_times(w, 4 * quarter, even)
+            part += _nibble_times(w, 4 * quarter + 16, odd)
+        sums += (_fold(part, FOLD) * 2.0**49 - 8 * _fold(total, FOLD)) * scales
     return tl.sum(sums, 1), tl.sum(squares)
 
 
-@triton.jit
-def _load_pairs(Values, pair, real):
+@jit
+def _nibble_times(words: Value, BIT: tl.constexpr, x: Value) -> Value:
+    """The nibble at BIT, times x, times 2**-49. Only the low 24 bits of a float count linearly."""
+    SHIFT: tl.constexpr = 8 if BIT > 20 else 0
+    masked = (words.to(tl.uint32, bitcast=True) >> SHIFT) & (15 << BIT - SHIFT)
+    return masked.to(tl.float32, bitcast=True) * (x * 2.0 ** (100 - BIT + SHIFT))
+
+
+@jit
+def _fold(values: Value, FOLD: tl.constexpr) -> Value:
+    """Add up the neighbours that one thread holds, so that few sums take registers."""
+    return tl.sum(tl.reshape(values, [values.shape[0], values.shape[1] // FOLD, FOLD]), 2)
+
+
+@jit
+def _load_pairs(Values: Value, pair: Value, real: Value) -> Value:
     bits = tl.load(Values.to(tl.pointer_type(tl.int32)) + pair, real, other=0)
     if Values.dtype.element_ty == tl.bfloat16:
-        even, odd = (bits << 16).to(tl.float32, bitcast=True), (bits & -65536).to(tl.float32, bitcast=True)
+        even, odd = (
+            (bits << 16).to(tl.float32, bitcast=True),
+            (bits & -65536).to(tl.float32, bitcast=True),
+        )
     else:
         even = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         odd = (bits >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardwright.kernels.launch import Value, jit
 from shardwright.kernels.operands import Linear
 
 
@@ -30,7 +31,9 @@ def unit_of(layer: Linear[Tensor]) -> int:
 
 def rearrange_int4(weight: Tensor, unit: int) -> Tensor:
     def rows(block: Tensor) -> Tensor:
-        quarters = torch.stack([block & 15, block >> 4], -1).view(len(block), -1, 4, unit // 4).unbind(2)
+        quarters = (
+            torch.stack([block & 15, block >> 4], -1).view(len(block), -1, 4, unit // 4).unbind(2)
+        )
         halves = quarters[0] | quarters[1] << 4, quarters[2] | quarters[3] << 4
         return torch.stack(halves, -1).view(len(block), -1).view(torch.int16)
 
@@ -46,11 +49,11 @@ def expand(layer: Linear[Tensor], dtype: torch.dtype) -> Tensor:
     return out
 
 
-@triton.jit
+@jit
 def _expand(
-    W, Scale, Out,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    W: Value, Scale: Value, Out: Value, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
+    UNIT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     real = (row < N) & (k < K)

@@ -6,14 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch
-from shardwright.kernels.launch import await_previous
+from shardwright.kernels.launch import Value, await_previous, jit
 from shardwright.kernels.linear import FP8_MAX
 from shardwright.kernels.operands import Linear, Norm
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
 
-def prepare(x: Tensor, norm: Norm[Tensor] | None, to_fp8: bool = False) -> tuple[Tensor, Tensor | None]:
+def prepare(
+    x: Tensor, norm: Norm[Tensor] | None, to_fp8: bool = False
+) -> tuple[Tensor, Tensor | None]:
     """The input after its norm. As float8 it comes with a scale for each token."""
     if norm is None and not to_fp8:
         return x, None
@@ -23,7 +25,9 @@ def prepare(x: Tensor, norm: Norm[Tensor] | None, to_fp8: bool = False) -> tuple
     parameters = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 1024, 4), 16)
-    _prepare[tokens,](x, out, scales, *parameters, width, block, num_warps=warps, **launch.chained())
+    _prepare[tokens,](
+        x, out, scales, *parameters, width, block, num_warps=warps, **launch.chained()
+    )
     return out, scales
 
 
@@ -34,16 +38,24 @@ def finish(product: Tensor, layer: Linear[Tensor], residual: Tensor | None) -> T
     tokens, width = len(product), product.shape[1] // (1 + layer.gated)
     out = product.new_empty(tokens, width) if layer.gated else product
     _finish[tokens, triton.cdiv(width, 2048)](
-        product, out, layer.bias, residual, width, layer.activation, layer.gated, 2048, **launch.chained()
+        product,
+        out,
+        layer.bias,
+        residual,
+        width,
+        layer.activation,
+        layer.gated,
+        2048,
+        **launch.chained(),
     )
     return out
 
 
-@triton.jit
+@jit
 def epilogue(
-    y, up, features, place, real, Out, Bias, Residual,
-    N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-):  # fmt: skip
+    y: Value, up: Value, features: Value, place: Value, real: Value, Out: Value, Bias: Value,
+    Residual: Value, N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
     """Finish and store float32 products. `up` holds the second half of a gated layer."""
     if Bias is not None:
         y += tl.load(Bias + features, features < N)
@@ -64,8 +76,11 @@ def epilogue(
     tl.store(Out + place, y, real)
 
 
-@triton.jit
-def _prepare(X, Out, Scales, Weight, Bias, eps, K: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+@jit
+def _prepare(
+    X: Value, Out: Value, Scales: Value, Weight: Value, Bias: Value, eps: Value, K: tl.constexpr,
+    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     place, real = tl.program_id(0).to(tl.int64) * K + columns, columns < K
     if Weight is not None:
@@ -85,11 +100,11 @@ def _prepare(X, Out, Scales, Weight, Bias, eps, K: tl.constexpr, BLOCK: tl.const
     tl.store(Out + place, x.to(Out.dtype.element_ty), real)
 
 
-@triton.jit
+@jit
 def _finish(
-    Product, Out, Bias, Residual,
-    N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
+    Product: Value, Out: Value, Bias: Value, Residual: Value, N: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     token, features = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source, real = Product + token * (2 * N if GATED else N) + features, features < N
     await_previous(CHAINED)

@@ -54,7 +54,9 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState
     return chosen
 
 
-def _penalise(scores: Tensor, counts: Tensor, repetition: float, presence: float, frequency: float) -> Tensor:
+def _penalise(
+    scores: Tensor, counts: Tensor, repetition: float, presence: float, frequency: float
+) -> Tensor:
     repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
     in_output = counts >> 1
     return repeated.where(counts > 0, scores) - presence * (in_output > 0) - frequency * in_output

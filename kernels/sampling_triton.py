@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardwright.kernels.launch import Value, jit
 from shardwright.kernels.sampling import MIX, SETTINGS, SamplerState
 
 _CHUNK = 4096
@@ -21,19 +22,24 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState
     shared = (logits, slots, positions, state.settings, state.seeds, state.counts, partial)
     sizes = {"STRIDE": logits.stride(0), "VOCAB": vocab, "CHUNK": _CHUNK, "num_warps": 8}
     _scan[rows, chunks](*shared, **sizes)
-    _choose[rows,](*shared, state.last_tokens, chosen, CHUNKS=triton.next_power_of_2(chunks), **sizes)
+    _choose[rows,](
+        *shared, state.last_tokens, chosen, CHUNKS=triton.next_power_of_2(chunks), **sizes
+    )
     return chosen
 
 
-@triton.jit
-def _mix(x):
+@jit
+def _mix(x: Value) -> Value:
     x = (x ^ (x >> 16)) * _MIX_FIRST
     x = (x ^ (x >> 15)) * _MIX_SECOND
     return x ^ (x >> 16)
 
 
-@triton.jit
-def _request(Logits, Slots, Positions, Settings, Seeds, Counts, STRIDE: tl.constexpr, VOCAB: tl.constexpr):
+@jit
+def _request(
+    Logits: Value, Slots: Value, Positions: Value, Settings: Value, Seeds: Value, Counts: Value,
+    STRIDE: tl.constexpr, VOCAB: tl.constexpr,
+) -> Value:  # fmt: skip
     """This program's row: where its logits and counts are, its settings, and its noise's key."""
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(Slots + row).to(tl.int64)
@@ -47,8 +53,8 @@ def _request(Logits, Slots, Positions, Settings, Seeds, Counts, STRIDE: tl.const
     return Logits + row * STRIDE, Counts + slot * VOCAB, tl.load(own), penalties, key
 
 
-@triton.jit
-def _scores(request, tokens, VOCAB: tl.constexpr):
+@jit
+def _scores(request: Value, tokens: Value, VOCAB: tl.constexpr) -> Value:
     """The logits of some tokens, and their scores after penalties and temperature."""
     logits, counts, temperature, penalties, _ = request
     penalised, repetition, presence, frequency = penalties
@@ -61,19 +67,19 @@ def _scores(request, tokens, VOCAB: tl.constexpr):
     return raw, scores / tl.where(temperature > 0, temperature, 1.0)
 
 
-@triton.jit
-def _gumbel(key, tokens):
+@jit
+def _gumbel(key: Value, tokens: Value) -> Value:
     uniform = (_mix(_mix(tokens.to(tl.uint32)) ^ key).to(tl.float32) + 0.5) * (1.0 / 4294967296.0)
     # The smallest draws decide, so they get a series in place of log(1 - u).
     small = uniform * (1 + uniform * (0.5 + uniform / 3))
     return -tl.log(tl.where(uniform < 0.01, small, -tl.log(tl.maximum(1 - uniform, 1e-10))))
 
 
-@triton.jit(do_not_specialize_on_alignment=["Slots", "Positions"])
+@jit(do_not_specialize_on_alignment=["Slots", "Positions"])
 def _scan(
-    Logits, Slots, Positions, Settings, Seeds, Counts, Partial,
-    STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
-):  # fmt: skip
+    Logits: Value, Slots: Value, Positions: Value, Settings: Value, Seeds: Value, Counts: Value,
+    Partial: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
     """One chunk of one row: its share of the softmax, and its best token with no top-k or top-p."""
     request = _request(Logits, Slots, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
     first = tl.program_id(1) * CHUNK
@@ -90,9 +96,11 @@ def _scan(
     tl.store(out + 3, (first + index).to(tl.float32))
 
 
-@triton.jit
-def _survey(request, pivot, peak, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
-    """Of the scores from `pivot` up: their number, their mass and the least. Then the next below."""
+@jit
+def _survey(
+    request: Value, pivot: Value, peak: Value, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Of the scores from `pivot` up: their number, mass and least. Then the next below."""
     count, mass = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
     least, below = tl.full([CHUNK], float("inf"), tl.float32), tl.full([CHUNK], _LOWEST, tl.float32)
     for first in range(0, VOCAB, CHUNK):
@@ -105,8 +113,11 @@ def _survey(request, pivot, peak, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
     return tl.sum(count), tl.sum(mass), tl.min(least), tl.max(below)
 
 
-@triton.jit
-def _cutoff(request, low, mass, peak, wanted, BY_MASS: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
+@jit
+def _cutoff(
+    request: Value, low: Value, mass: Value, peak: Value, wanted: Value, BY_MASS: tl.constexpr,
+    VOCAB: tl.constexpr, CHUNK: tl.constexpr,
+) -> Value:  # fmt: skip
     """The highest score from which up there are `wanted` tokens, or that much mass; and that mass.
 
     A bisection whose ends move to actual scores, so it needs no sort and ends on ties too.
@@ -123,8 +134,8 @@ def _cutoff(request, low, mass, peak, wanted, BY_MASS: tl.constexpr, VOCAB: tl.c
     return low, mass
 
 
-@triton.jit
-def _draw_above(request, cutoff, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
+@jit
+def _draw_above(request: Value, cutoff: Value, VOCAB: tl.constexpr, CHUNK: tl.constexpr) -> Value:
     best, where = tl.full([CHUNK], float("-inf"), tl.float32), tl.zeros([CHUNK], tl.int32)
     for first in range(0, VOCAB, CHUNK):
         tokens = first + tl.arange(0, CHUNK)
@@ -135,11 +146,12 @@ def _draw_above(request, cutoff, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
     return tl.min(tl.where(best == tl.max(best), where, VOCAB))
 
 
-@triton.jit(do_not_specialize_on_alignment=["Slots", "Positions"])
+@jit(do_not_specialize_on_alignment=["Slots", "Positions"])
 def _choose(
-    Logits, Slots, Positions, Settings, Seeds, Counts, Partial, LastTokens, Chosen,
-    STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
-):  # fmt: skip
+    Logits: Value, Slots: Value, Positions: Value, Settings: Value, Seeds: Value, Counts: Value,
+    Partial: Value, LastTokens: Value, Chosen: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr,
+    CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+) -> None:  # fmt: skip
     request = _request(Logits, Slots, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
     row, chunks = tl.program_id(0), tl.arange(0, CHUNKS)
     used: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
@@ -150,7 +162,10 @@ def _choose(
     token = tl.load(Partial + (row * used + tl.minimum(winner, used - 1)) * 4 + 3).to(tl.int32)
 
     slot = tl.load(Slots + row)
-    top_p, top_k = tl.load(Settings + slot * _SETTINGS + 1), tl.load(Settings + slot * _SETTINGS + 2)
+    top_p, top_k = (
+        tl.load(Settings + slot * _SETTINGS + 1),
+        tl.load(Settings + slot * _SETTINGS + 2),
+    )
     if (request[2] > 0) & ((top_p < 1) | (top_k > 0)) & (total >= 1):  # NaN fails the last test
         _, _, _, peak = _survey(request, float("inf"), 0.0, VOCAB, CHUNK)
         _, mass, cutoff, _ = _survey(request, _LOWEST, peak, VOCAB, CHUNK)

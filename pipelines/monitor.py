@@ -79,10 +79,12 @@ def _explain(job: Job, statuses: dict[int, Status], code: int, outcome: Outcome,
             return f"rank {rank}: {status.error}" if job.ranks else status.error
     running = [str(rank) for rank in statuses if not job.draft.finished_rank(rank)]
     who = f"Rank {' or '.join(running)}" if job.ranks and running else "The process"
-    if code in (-signal.SIGKILL, signal.SIGKILL, 128 + signal.SIGKILL):
+    output = processes.last_lines(log)
+    # Launchers differ in how they pass a rank's death on: as a status, or only in words.
+    if code in (-signal.SIGKILL, signal.SIGKILL, 128 + signal.SIGKILL) or "with Killed" in output:
         return (
             f"{who} was killed, as the kernel does when memory runs out. The stage had reached "
             f"{format_size(outcome.peak_rss_bytes)}. Set memory.host below what the machine has "
             "free and repeat the command: finished work is kept."
         )
-    return f"{who} ended with status {code}:\n{processes.last_lines(log)}"
+    return f"{who} ended with status {code}:\n{output}"

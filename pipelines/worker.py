@@ -13,7 +13,7 @@ from shardwright.pipelines.context import Context
 from shardwright.pipelines.job import Job, Status
 from shardwright.pipelines.system import files, mpi
 from shardwright.pipelines.system.errors import ShardwrightError, describe
-from shardwright.pipelines.system.processes import die_with_parent
+from shardwright.pipelines.system.processes import become_worker
 
 
 def main(job: Job) -> None:
@@ -47,5 +47,5 @@ def _as_metrics(result: object) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    die_with_parent()
+    become_worker()
     main(files.read_json(Path(sys.argv[1]), Job))

@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 
 Inputs = Mapping[str, "Artifact"]
 
-SOURCE, MODEL, VIEWS, SCHEME, BUILT = "source.json", "model.json", "views.json", "scheme.json", "built.json"
+SOURCE, MODEL, VIEWS, SCHEME, BUILT = (
+    "source.json",
+    "model.json",
+    "views.json",
+    "scheme.json",
+    "built.json",
+)
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,18 @@ class Case:
     output_tokens: int
 
 
-def measure(engine: Engine, case: Case, random: np.random.Generator, **settings: Any) -> dict[str, float]:
+def measure(
+    engine: Engine, case: Case, random: np.random.Generator, **settings: Any
+) -> dict[str, float]:
     """Submit a whole batch at once. `tokens_per_second` counts the output, over all of the time."""
-    prompts = random.integers(engine.manifest.spec.vocab, size=(case.batch_size, case.input_tokens)).tolist()
+    prompts = random.integers(
+        engine.manifest.spec.vocab, size=(case.batch_size, case.input_tokens)
+    ).tolist()
     settings = {"max_tokens": case.output_tokens, "temperature": 0, "ignore_eos": True} | settings
     started = time.perf_counter()
-    arrivals: dict[object, list[float]] = {engine.submit(Request(p, **settings)): [] for p in prompts}
+    arrivals: dict[object, list[float]] = {
+        engine.submit(Request(p, **settings)): [] for p in prompts
+    }
     left = len(prompts)
     while left:
         grown, now = engine.step(), time.perf_counter() - started

@@ -136,7 +136,9 @@ def read_manifest(folder: Path) -> Manifest:
 def open_manifest(folder: Path) -> Manifest:
     """The manifest of an engine whose files are all as they were built."""
     manifest = read_manifest(folder)
-    if outside := [name for name in manifest.files if name.startswith("/") or ".." in Path(name).parts]:
+    if outside := [
+        name for name in manifest.files if name.startswith("/") or ".." in Path(name).parts
+    ]:
         raise ShardwrightError(f"{folder / MANIFEST} points outside its folder ({outside[0]}).")
     if name := files.damaged(folder, manifest.files):
         raise ShardwrightError(f"{folder / name} is missing or damaged. Build the engine again.")

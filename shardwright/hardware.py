@@ -25,7 +25,9 @@ class Gpu:
 @cache
 def torch_has_cuda() -> bool:
     spec = util.find_spec("torch")
-    return bool(spec and spec.origin and (Path(spec.origin).parent / "lib/libtorch_cuda.so").exists())
+    return bool(
+        spec and spec.origin and (Path(spec.origin).parent / "lib/libtorch_cuda.so").exists()
+    )
 
 
 @cache
@@ -56,13 +58,17 @@ def target_gpu(named: dict[str, Any], device: str) -> Gpu | None:
     if named["name"] == "local":
         return local_gpus()[0] if settle_device(device) == "cuda" else None
     major, minor = named["capability"]
-    return Gpu(named["name"], named["memory_mib"] << 20, (major, minor), named["bandwidth_gbps"] * 1e9)
+    return Gpu(
+        named["name"], named["memory_mib"] << 20, (major, minor), named["bandwidth_gbps"] * 1e9
+    )
 
 
 def is_here(named: dict[str, Any], device: str) -> bool:
     """Whether the target GPU, or one of its generation, is present to compile kernels on."""
     gpu = target_gpu(named, device)
-    return bool(gpu and settle_device(device) == "cuda" and gpu.capability == local_gpus()[0].capability)
+    return bool(
+        gpu and settle_device(device) == "cuda" and gpu.capability == local_gpus()[0].capability
+    )
 
 
 def numerics(device: str) -> list[object]:
@@ -94,7 +100,8 @@ def _handles() -> list[Any]:
         handle
         for wanted in filter(None, map(str.strip, visible.split(",")))
         for index, handle in enumerate(handles)
-        if wanted == str(index) or (wanted[0] == "G" and pynvml.nvmlDeviceGetUUID(handle).startswith(wanted))
+        if wanted == str(index)
+        or (wanted[0] == "G" and pynvml.nvmlDeviceGetUUID(handle).startswith(wanted))
     ]
 
 

@@ -14,7 +14,10 @@ from shardwright.quantization.scales import QuantizedCheckpoint
 
 
 def write_part(
-    path: Path, shards: Sequence[Shard], source: QuantizedCheckpoint, advance: Callable[[float], None]
+    path: Path,
+    shards: Sequence[Shard],
+    source: QuantizedCheckpoint,
+    advance: Callable[[float], None],
 ) -> None:
     def blocks(shard: Shard) -> Iterator[Array]:
         for piece in shard.slices:
@@ -32,7 +35,9 @@ def _slice_blocks(shard: Shard, piece: Slice, source: QuantizedCheckpoint) -> It
     real = range(piece.rows.start, min(piece.rows.stop, view.shape[0]))
     if shard.name.endswith(".scale"):
         width = tensor.shape(source.checkpoint.spec)[1] // source.scheme.group_within(columns)
-        yield from (source.scales(tensor, rows, columns) for rows in reading.row_blocks(real, width))
+        yield from (
+            source.scales(tensor, rows, columns) for rows in reading.row_blocks(real, width)
+        )
         return
     for rows in reading.row_blocks(real, len(columns)):
         if source.scheme.applies_to(tensor):

@@ -1,1 +1,1 @@
-"""The built-in stages. Each has a `run`, for its own process, and most a `survey`, for the parent."""
+"""The built-in stages. `run` has a process of its own, and `survey` is called in the parent."""

@@ -19,10 +19,14 @@ _DEFAULTS = {
 
 def survey(inputs: artifacts.Inputs, memory: int, device: str, sweep: dict[str, Any]) -> Survey:
     manifest, place = artifacts.built(inputs), hardware.settle_device(device)
-    if manifest.target.backend == "tensorrt" and (reason := why_plans_cannot_run(manifest.target, place)):
+    if manifest.target.backend == "tensorrt" and (
+        reason := why_plans_cannot_run(manifest.target, place)
+    ):
         return Survey(skip=f"the TensorRT plans cannot run here: {reason}")
     if not host.engine_fits(manifest, place, memory):
-        return Survey(skip="the whole engine does not fit in this machine's memory, or in memory.host")
+        return Survey(
+            skip="the whole engine does not fit in this machine's memory, or in memory.host"
+        )
     return Survey(identity=[hardware.machine(device), metadata.version("shardwright")])
 
 

@@ -31,7 +31,9 @@ def run(context: Context, **settings: Any) -> dict[str, Any]:
     if hardware.is_here(settings["gpu"], settings["device"]):
         from shardwright.runtime.rehearsal import compile_kernels
 
-        metrics["kernels"] = compile_kernels(manifest, context.rank, context.output, context.scratch)
+        metrics["kernels"] = compile_kernels(
+            manifest, context.rank, context.output, context.scratch
+        )
     return metrics
 
 
@@ -44,7 +46,11 @@ def _manifest(
     limits: dict[str, Any],
     gpu_fraction: float,
 ) -> Manifest:
-    model, scheme, card = artifacts.model(inputs), artifacts.scheme(inputs), hardware.target_gpu(gpu, device)
+    model, scheme, card = (
+        artifacts.model(inputs),
+        artifacts.scheme(inputs),
+        hardware.target_gpu(gpu, device),
+    )
     target = Target("torch", device, capability=card.capability if card else None)
     if backend == "tensorrt":
         from shardwright.backends.tensorrt import library

@@ -24,7 +24,12 @@ def run(context: Context, method: Method, group_size: int | None) -> dict[str, A
     from shardwright.quantization.scales import write_scales
 
     advance = context.progress(sum(math.prod(tensor.shape(spec)) for tensor in matrices))
-    write = partial(write_scales, checkpoint=artifacts.checkpoint(context.inputs), scheme=scheme, advance=advance)
+    write = partial(
+        write_scales,
+        checkpoint=artifacts.checkpoint(context.inputs),
+        scheme=scheme,
+        advance=advance,
+    )
     writers = {
         part_file(part): partial(write, matrices=list(members))
         for part, members in groupby(matrices, lambda tensor: tensor.part)

@@ -3,12 +3,13 @@ import os
 import pytest
 import torch
 
+# Triton reads this when it is first imported, which transformers does.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)
 
-import tiny
-from harness import Workshop, play_in_process
+import tiny  # noqa: E402
+from harness import Workshop, play_in_process  # noqa: E402
 
 
 @pytest.fixture

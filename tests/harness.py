@@ -30,10 +30,19 @@ class Workshop:
     def run(self, *words):
         """The record of a run on ./model that stops after build, unless `words` say otherwise."""
         usual = ["model.source=model", "until=build", "output=engine", "store=store"]
-        usual += ["limits.max_batch_size=8", "limits.max_batch_tokens=256", f"launcher={self.launcher}"]
+        usual += [
+            "limits.max_batch_size=8",
+            "limits.max_batch_tokens=256",
+            f"launcher={self.launcher}",
+        ]
         keys = {word.partition("=")[0] for word in words}
-        invocation = recipes.prepare([*(w for w in usual if w.partition("=")[0] not in keys), *words], False)
-        with recipes.hydra_errors(), hydra.initialize_config_dir(str(recipes.CONF), version_base="1.3"):
+        invocation = recipes.prepare(
+            [*(w for w in usual if w.partition("=")[0] not in keys), *words], False
+        )
+        with (
+            recipes.hydra_errors(),
+            hydra.initialize_config_dir(str(recipes.CONF), version_base="1.3"),
+        ):
             config = hydra.compose(recipes.CONFIG_NAME, invocation.overrides)
         self.runs += 1
         (logs := self.folder / f"run-{self.runs}").mkdir()
@@ -57,7 +66,14 @@ class Workshop:
         return record.error
 
     def command(self, *words, **options):
-        return subprocess.run(self.command_line(*words), cwd=self.folder, capture_output=True, text=True, timeout=300, **options)
+        return subprocess.run(
+            self.command_line(*words),
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            **options,
+        )
 
     def command_line(self, *words):
         store = [] if words[0] == "generate" else ["store=store"]
@@ -141,13 +157,17 @@ class ThreadExecutor:
         for rank in range(parallel.world):
             own, seat = rank % parallel.ranks, Seat(torch.device(options.device), 1 << 31)
             collectives = ThreadCollectives(rank, tp, board, barriers[rank // tp], mail)
-            self.workers.append(Worker(engines.rank_folder(engine, own), manifest, own, seat, collectives, options))
+            self.workers.append(
+                Worker(engines.rank_folder(engine, own), manifest, own, seat, collectives, options)
+            )
         self.threads = [ThreadPoolExecutor(1) for _ in self.workers]
         self.readiness = min((one.readiness for one in self.workers), key=lambda ready: ready.pages)
 
     def submit(self, replica, step):
         members = range(replica * self.parallel.ranks, (replica + 1) * self.parallel.ranks)
-        self.answers.append((replica, [self.threads[n].submit(self.workers[n].launch, step) for n in members]))
+        self.answers.append(
+            (replica, [self.threads[n].submit(self.workers[n].launch, step) for n in members])
+        )
 
     def collect(self):
         replica, futures = self.answers.popleft()

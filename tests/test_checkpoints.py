@@ -41,7 +41,9 @@ def test_bin_gives_the_same_bytes_as_safetensors(shop, family, zipped):
 def test_sharded_bin_whose_tensors_share_one_storage(shop, llama):
     WEIGHTS.unlink()
     state = llama.state_dict()
-    flat = torch.cat([tensor.flatten() for tensor in state.values()]).split([t.numel() for t in state.values()])
+    flat = torch.cat([tensor.flatten() for tensor in state.values()]).split(
+        [t.numel() for t in state.values()]
+    )
     views = [(name, part.view_as(state[name])) for name, part in zip(state, flat, strict=True)]
     for number in (1, 2):
         torch.save(dict(views[number - 1 :: 2]), MODEL / f"pytorch_model-0000{number}-of-00002.bin")
@@ -109,16 +111,28 @@ def test_a_folder_that_is_not_ours_is_never_overwritten(shop, llama):
 
 
 def test_one_format_is_chosen(shop, llama):
-    for name in ("pytorch_model.bin", "consolidated.00.pth", "consolidated.safetensors", "optimizer.pt", "training_args.bin"):
+    for name in (
+        "pytorch_model.bin",
+        "consolidated.00.pth",
+        "consolidated.safetensors",
+        "optimizer.pt",
+        "training_args.bin",
+    ):
         (MODEL / name).write_text("never read")
     assert shop.build().stages["download"].metrics["format"] == "safetensors"
 
 
-@pytest.mark.parametrize(("family", "buffer"), [("llama", "layers.0.self_attn.rotary_emb.inv_freq"), ("gpt2", "h.0.attn.bias")])
+@pytest.mark.parametrize(
+    ("family", "buffer"),
+    [("llama", "layers.0.self_attn.rotary_emb.inv_freq"), ("gpt2", "h.0.attn.bias")],
+)
 def test_bare_names_and_saved_buffers(shop, family, buffer):
     model = tiny.save(family, MODEL)
     bare = lambda name: name.removeprefix("model.").removeprefix("transformer.")  # noqa: E731
-    tiny.edit_weights(WEIGHTS, lambda old: {bare(k): v for k, v in old.items()} | {buffer: torch.ones(1, 1, 4, 4).bool()})
+    tiny.edit_weights(
+        WEIGHTS,
+        lambda old: {bare(k): v for k, v in old.items()} | {buffer: torch.ones(1, 1, 4, 4).bool()},
+    )
     with shop.engine() as engine:
         assert_matches(engine, model)
     tiny.edit_weights(WEIGHTS, lambda old: old | {"layers.7.extra.weight": torch.ones(2)})
@@ -128,7 +142,11 @@ def test_bare_names_and_saved_buffers(shop, family, buffer):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+        (
+            "model.safetensors",
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
+            "Git LFS pointer",
+        ),
         ("model.safetensors", None, "truncated"),
         ("model.safetensors", b"", "truncated"),
         ("pytorch_model.bin", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
@@ -175,14 +193,20 @@ class MakesAFolder:
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_pickle_cannot_run_code(shop, llama, zipped):
     WEIGHTS.unlink()
-    torch.save({"x": MakesAFolder()}, MODEL / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    torch.save(
+        {"x": MakesAFolder()}, MODEL / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
+    )
     assert "mkdir" in shop.refusal()
     assert not Path("ran").exists()
 
 
 def test_remote_code_is_not_run(shop, llama):
     (MODEL / "custom.py").write_text("import os; os.mkdir('ran')")
-    tiny.edit_json(MODEL / "config.json", auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"}, note="${oc.env:HOME}")
+    tiny.edit_json(
+        MODEL / "config.json",
+        auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"},
+        note="${oc.env:HOME}",
+    )
     shop.build("until=validate")
     assert not Path("ran").exists()
 

@@ -19,17 +19,34 @@ def spec_of(config, **corrections):
 
 
 def llama(kind, hidden, width, layers, heads, kv_heads, vocab, **rest):
-    sizes = {"hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": layers, "vocab_size": vocab}
-    return sizes | {"model_type": kind, "num_attention_heads": heads, "num_key_value_heads": kv_heads} | rest
+    sizes = {
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "vocab_size": vocab,
+    }
+    return (
+        sizes
+        | {"model_type": kind, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+        | rest
+    )
 
 
 def meta(dim, layers, heads, **rest):
-    return {"model_type": "meta-llama", "dim": dim, "n_layers": layers, "n_heads": heads, "n_kv_heads": 8} | rest
+    return {
+        "model_type": "meta-llama",
+        "dim": dim,
+        "n_layers": layers,
+        "n_heads": heads,
+        "n_kv_heads": 8,
+    } | rest
 
 
 LLAMA = llama("llama", 4096, 11008, 32, 32, 32, 32000)
 FALCON = {"hidden_size": 4544, "vocab_size": 65024, "multi_query": True}
-QWEN25 = llama("qwen2", 3584, 18944, 28, 28, 4, 152064, sliding_window=131072, use_sliding_window=False)
+QWEN25 = llama(
+    "qwen2", 3584, 18944, 28, 28, 4, 152064, sliding_window=131072, use_sliding_window=False
+)
 PUBLISHED = [
     (6_738_415_616, LLAMA),
     (68_976_648_192, llama("llama", 8192, 28672, 80, 64, 8, 32000)),
@@ -40,11 +57,43 @@ PUBLISHED = [
     (7_615_616_512, QWEN25),
     (13_896_668_160, llama("baichuan", 5120, 13696, 40, 40, None, 125696)),
     (3_821_079_552, llama("phi3", 3072, 8192, 32, 32, 32, 32064)),
-    (6_921_720_704, FALCON | {"model_type": "falcon", "num_attention_heads": 71, "num_kv_heads": 71, "num_hidden_layers": 32}),
+    (
+        6_921_720_704,
+        FALCON
+        | {
+            "model_type": "falcon",
+            "num_attention_heads": 71,
+            "num_kv_heads": 71,
+            "num_hidden_layers": 32,
+        },
+    ),
     (6_921_720_704, FALCON | {"model_type": "RefinedWebModel", "n_head": 71, "n_layer": 32}),
-    (41_303_293_952, FALCON | {"model_type": "RefinedWeb", "hidden_size": 8192, "n_head": 128, "n_head_kv": 8, "n_layer": 60}),
-    (7_069_016_064, {"model_type": "bloom", "n_embed": 4096, "n_head": 32, "n_layer": 30, "vocab_size": 250880}),
-    (12_853_386_240, {"model_type": "gpt2", "n_embd": 5120, "n_head": 40, "n_layer": 40, "n_positions": 2048, "vocab_size": 50257}),
+    (
+        41_303_293_952,
+        FALCON
+        | {
+            "model_type": "RefinedWeb",
+            "hidden_size": 8192,
+            "n_head": 128,
+            "n_head_kv": 8,
+            "n_layer": 60,
+        },
+    ),
+    (
+        7_069_016_064,
+        {"model_type": "bloom", "n_embed": 4096, "n_head": 32, "n_layer": 30, "vocab_size": 250880},
+    ),
+    (
+        12_853_386_240,
+        {
+            "model_type": "gpt2",
+            "n_embd": 5120,
+            "n_head": 40,
+            "n_layer": 40,
+            "n_positions": 2048,
+            "vocab_size": 50257,
+        },
+    ),
 ]
 
 
@@ -59,9 +108,20 @@ def test_a_window_that_is_off():
 
 def test_each_spelling_gives_one_spec():
     spellings = [
-        {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2}, "torch_dtype": "float16"},
-        {"rope_theta": 5e5, "rope_scaling": {"rope_type": "linear", "factor": 2.0}, "dtype": "float16"},
-        {"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500000}, "dtype": "float16"},
+        {
+            "rope_theta": 5e5,
+            "rope_scaling": {"type": "linear", "factor": 2},
+            "torch_dtype": "float16",
+        },
+        {
+            "rope_theta": 5e5,
+            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+            "dtype": "float16",
+        },
+        {
+            "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500000},
+            "dtype": "float16",
+        },
     ]
     (spec,) = {spec_of(LLAMA | spelling) for spelling in spellings}
     assert (spec.rope.rope_theta, spec.rope.factor, spec.dtype) == (5e5, 2, "float16")
@@ -89,9 +149,19 @@ def test_metas_scaled_rope(dim, factor, caplog):
     with caplog.at_level(logging.INFO):
         rope = spec_of(params).rope
     assert f"factor {factor}" in caplog.text
-    scaling = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-    config = transformers.LlamaConfig(max_position_embeddings=131072, rope_parameters=scaling | {"factor": float(factor), "rope_theta": 5e5})
-    cos, _ = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)(torch.ones(1), torch.tensor([[100_000]]))
+    scaling = {
+        "rope_type": "llama3",
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
+    config = transformers.LlamaConfig(
+        max_position_embeddings=131072,
+        rope_parameters=scaling | {"factor": float(factor), "rope_theta": 5e5},
+    )
+    cos, _ = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)(
+        torch.ones(1), torch.tensor([[100_000]])
+    )
     distant = [math.cos(100_000 * frequency) for frequency in rope.frequencies(100_001)]
     assert distant == pytest.approx(cos[0, 0, :64].tolist(), abs=0.02)
     assert spec_of(params, rope_scaling=scaling | {"factor": 16}).rope.factor == 16
@@ -108,7 +178,9 @@ def test_the_tensors_decide_the_dtype(shop):
 def test_activations_that_overflow_float16(shop):
     tiny.save("llama", shop.folder / "model", dtype=torch.bfloat16)
     name = "model.layers.0.post_attention_layernorm.weight"
-    tiny.edit_weights(shop.folder / "model/model.safetensors", lambda tensors: tensors[name].mul_(2000))
+    tiny.edit_weights(
+        shop.folder / "model/model.safetensors", lambda tensors: tensors[name].mul_(2000)
+    )
     shop.build("until=validate")
     assert "not finite" in shop.refusal("until=validate", "model.dtype=float16")
     with shop.engine("model.dtype=float16") as engine:

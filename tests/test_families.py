@@ -28,7 +28,9 @@ def test_family(shop, family):
 
 
 @pytest.mark.parametrize("tp", [3, 4, 5, 6])
-@pytest.mark.parametrize("family", ["llama-biased-tied", "falcon-alibi", "bloom", "falcon-multi-query"])
+@pytest.mark.parametrize(
+    "family", ["llama-biased-tied", "falcon-alibi", "bloom", "falcon-multi-query"]
+)
 def test_sizes_that_do_not_divide(shop, family, tp):
     model = tiny.save(family, shop.folder / "model", num_hidden_layers=3)
     with shop.engine(f"parallel.tp={tp}", "parallel.pp=2") as engine:
@@ -66,7 +68,11 @@ ROPES = {
     "dynamic": {"factor": 4.0},
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SHORT},
     "yarn": {"factor": 4.0, **SHORT},
-    "longrope": {"short_factor": [1 + n / 9 for n in range(8)], "long_factor": [1.0 + n for n in range(8)], **SHORT},
+    "longrope": {
+        "short_factor": [1 + n / 9 for n in range(8)],
+        "long_factor": [1.0 + n for n in range(8)],
+        **SHORT,
+    },
 }
 
 
@@ -74,7 +80,9 @@ ROPES = {
 def test_rope_scaling(shop, kind):
     rope = {"rope_type": kind, "rope_theta": 500.0, **ROPES[kind]}
     context = 32 if kind == "dynamic" else 128
-    model = tiny.save("llama", shop.folder / "model", rope_parameters=rope, max_position_embeddings=context)
+    model = tiny.save(
+        "llama", shop.folder / "model", rope_parameters=rope, max_position_embeddings=context
+    )
     with shop.engine("limits.max_seq_len=128", "limits.max_batch_tokens=16") as engine:
         assert_matches(engine, model, TOKENS[:20])
         assert_matches(engine, model, TOKENS)
@@ -83,8 +91,14 @@ def test_rope_scaling(shop, kind):
 
 def test_corrections_to_a_config(shop):
     tiny.save("llama", shop.folder / "model")
-    model = tiny.load("model", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6})
-    words = ["model.rope_theta=1e6", "model.rope_scaling={type: linear, factor: 2}", "model.vocab_size=290"]
+    model = tiny.load(
+        "model", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6}
+    )
+    words = [
+        "model.rope_theta=1e6",
+        "model.rope_scaling={type: linear, factor: 2}",
+        "model.vocab_size=290",
+    ]
     with shop.engine(*words, "parallel.tp=2") as engine:
         assert engine.manifest.spec.vocab == 290
         assert_matches(engine, model)
@@ -93,8 +107,16 @@ def test_corrections_to_a_config(shop):
 
 @pytest.mark.parametrize("kind", ["RefinedWebModel", "RefinedWeb"])
 def test_falcons_older_spelling(shop, kind):
-    model = tiny.save("falcon-grouped" if kind == "RefinedWeb" else "falcon-multi-query", shop.folder / "model")
-    newer = ("num_hidden_layers", "num_attention_heads", "num_kv_heads", "new_decoder_architecture", "num_ln_in_parallel_attn")
+    model = tiny.save(
+        "falcon-grouped" if kind == "RefinedWeb" else "falcon-multi-query", shop.folder / "model"
+    )
+    newer = (
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_kv_heads",
+        "new_decoder_architecture",
+        "num_ln_in_parallel_attn",
+    )
     older = {"n_layer": 2, "n_head": 6} | ({"n_head_kv": 2} if kind == "RefinedWeb" else {})
     tiny.edit_json(shop.folder / "model/config.json", drop=newer, model_type=kind, **older)
     with shop.engine("parallel.tp=2") as engine:
@@ -129,11 +151,16 @@ def baichuan2_13b(model, tokens):
     x = model.model.embed_tokens(torch.tensor(tokens))
     for layer in model.model.layers:
         normed, attention = layer.input_layernorm(x), layer.self_attn
-        q, k, v = (p(normed).unflatten(1, (6, -1)).transpose(0, 1) for p in (attention.q_proj, attention.k_proj, attention.v_proj))
+        q, k, v = (
+            p(normed).unflatten(1, (6, -1)).transpose(0, 1)
+            for p in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
         mixed = (q @ k.mT / math.sqrt(q.shape[-1]) + mask).softmax(-1) @ v
         x = x + attention.o_proj(mixed.transpose(0, 1).flatten(1))
         x = x + layer.mlp(layer.post_attention_layernorm(x))
-    return (model.model.norm(x) @ torch.nn.functional.normalize(model.lm_head.weight).T).log_softmax(-1)
+    return (
+        model.model.norm(x) @ torch.nn.functional.normalize(model.lm_head.weight).T
+    ).log_softmax(-1)
 
 
 def test_baichuan2_13b(shop):
@@ -141,7 +168,9 @@ def test_baichuan2_13b(shop):
     tiny.save_as_baichuan(model, shop.folder / "model", "BaichuanForCausalLM")
     for layout in LAYOUTS:
         with shop.engine(layout) as engine:
-            torch.testing.assert_close(logprobs(engine, TOKENS), baichuan2_13b(model, TOKENS), atol=1e-3, rtol=0)
+            torch.testing.assert_close(
+                logprobs(engine, TOKENS), baichuan2_13b(model, TOKENS), atol=1e-3, rtol=0
+            )
     assert "ALiBi" in validated(shop)
 
 

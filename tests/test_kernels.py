@@ -41,26 +41,47 @@ def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, col
         "float": lambda: (normal(rows, columns, std=0.05), None),
         "int8": lambda: (torch.randint(-128, 128, (rows, columns), dtype=torch.int8), 128),
         "int4": lambda: (torch.randint(256, (rows, columns // 2), dtype=torch.uint8), 8),
-        "fp8": lambda: ((torch.randn(rows, columns) * 90).clamp(-448, 448).to(torch.float8_e4m3fn), 200),
+        "fp8": lambda: (
+            (torch.randn(rows, columns) * 90).clamp(-448, 448).to(torch.float8_e4m3fn),
+            200,
+        ),
     }[kind]()
-    scale = reach and normal(rows, columns // (group or columns), std=0.02 / reach, mean=0.1 / reach)
+    scale = reach and normal(
+        rows, columns // (group or columns), std=0.02 / reach, mean=0.1 / reach
+    )
     if norm:
-        norm = Norm(normal(columns, std=0.2, mean=1), normal(columns) if norm == "layer" else None, 1e-5)
+        norm = Norm(
+            normal(columns, std=0.2, mean=1), normal(columns) if norm == "layer" else None, 1e-5
+        )
     return Linear(weight.to(device), scale, normal(rows) if bias else None, norm, **form)
 
 
 def check_linear(bind, layer, tokens, dtype, device, tolerance):
     x = torch.randn(tokens, 384).to(device, dtype)
-    residual = None if layer.activation else torch.randn(tokens, len(layer.weight)).to(device, dtype)
+    residual = (
+        None if layer.activation else torch.randn(tokens, len(layer.weight)).to(device, dtype)
+    )
     assert error(bind(layer)(x, residual), linear.linear(x, residual, layer)) < tolerance
 
 
-FORMATS = [("float", 0), ("int8", 0), ("int8", 64), ("int4", 128), ("int4", 64), ("int4", 32), ("int4", 8), ("fp8", 0)]
+FORMATS = [
+    ("float", 0),
+    ("int8", 0),
+    ("int8", 64),
+    ("int4", 128),
+    ("int4", 64),
+    ("int4", 32),
+    ("int4", 8),
+    ("fp8", 0),
+]
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 260])
 @pytest.mark.parametrize(("kind", "group"), FORMATS)
-@pytest.mark.parametrize(("form", "dtype"), [("bare", HALF), ("gated", HALF), ("layer-norm", torch.float16), ("gelu", torch.float32)])
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [("bare", HALF), ("gated", HALF), ("layer-norm", torch.float16), ("gelu", torch.float32)],
+)
 def test_linear_on_triton(kind, group, form, dtype, tokens):
     if tokens == 260 and DEVICE.type == "cpu" and form != "bare":
         pytest.skip("slow in the interpreter, and the same kernels run at 5 tokens")
@@ -80,7 +101,9 @@ def random_batch(spans, pairs):
     table = (torch.randperm(len(spans) * 12).view(len(spans), 12)).int().to(DEVICE)
     rows = torch.tensor([0, *(length for length, _ in spans)]).cumsum(0).tolist()
     spans = [Span(rows[n], length, n, position) for n, (length, position) in enumerate(spans)]
-    positions = torch.cat([torch.arange(s.position, s.position + s.length) for s in spans]).int().to(DEVICE)
+    positions = (
+        torch.cat([torch.arange(s.position, s.position + s.length) for s in spans]).int().to(DEVICE)
+    )
     slots = torch.cat([torch.full([s.length], s.slot) for s in spans]).int().to(DEVICE)
     cells = table[slots, positions // PAGE] * PAGE + positions % PAGE
     angles = torch.rand(len(slots), pairs, device=DEVICE) * 6
@@ -88,7 +111,9 @@ def random_batch(spans, pairs):
     return Batch(positions, slots, cells, table, sum(s.length == 1 for s in spans), spans, rotation)
 
 
-@pytest.mark.parametrize("spans", [[(1, 700)], [(1, 0), (1, 64), (70, 0), (33, 130)]], ids=["long", "mixed"])
+@pytest.mark.parametrize(
+    "spans", [[(1, 700)], [(1, 0), (1, 64), (70, 0), (33, 130)]], ids=["long", "mixed"]
+)
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "size", "extras"),
     [
@@ -101,19 +126,41 @@ def random_batch(spans, pairs):
     ],
 )
 def test_attention(spans, dtype, heads, kv_heads, size, extras):
-    batch = random_batch(spans, 0 if "alibi" in extras else size // (4 if "partial" in extras else 2))
+    batch = random_batch(
+        spans, 0 if "alibi" in extras else size // (4 if "partial" in extras else 2)
+    )
     if "logn" in extras:
         batch.query_scales = 1 + torch.rand(len(batch.slots), device=DEVICE)
     cache, scales = torch.randn(2, kv_heads, batch.table.numel() * PAGE, size, device=DEVICE), None
     if stored := {"int8": torch.int8, "fp8": torch.float8_e4m3fn}.get(extras.partition(" ")[0]):
         cache, scales = linear.round_rows(cache, stored)
-    norms = [Norm(torch.rand(size, device=DEVICE) + 0.5, None, 1e-6) for _ in range(2 * ("norms" in extras))]
-    alibi = torch.rand(heads, 1, device=DEVICE) / 50 * torch.arange(12 * PAGE, device=DEVICE) if "alibi" in extras else None
-    layer = Attention(heads, cache.to(stored or dtype), stored and scales[..., 0], size**-0.5, 100 * ("window" in extras), alibi, *norms)
-    twin = replace(layer, cache=layer.cache.clone(), cache_scales=stored and layer.cache_scales.clone())
+    norms = [
+        Norm(torch.rand(size, device=DEVICE) + 0.5, None, 1e-6)
+        for _ in range(2 * ("norms" in extras))
+    ]
+    alibi = (
+        torch.rand(heads, 1, device=DEVICE) / 50 * torch.arange(12 * PAGE, device=DEVICE)
+        if "alibi" in extras
+        else None
+    )
+    layer = Attention(
+        heads,
+        cache.to(stored or dtype),
+        stored and scales[..., 0],
+        size**-0.5,
+        100 * ("window" in extras),
+        alibi,
+        *norms,
+    )
+    twin = replace(
+        layer, cache=layer.cache.clone(), cache_scales=stored and layer.cache_scales.clone()
+    )
     qkv = torch.randn(len(batch.slots), (heads + 2 * kv_heads) * size).to(DEVICE, dtype)
     tolerance = FP8_ROUNDING if "fp8" in extras else TOLERANCE[dtype]
-    assert error(triton_kernels().attend(qkv, batch, layer), attention.attend(qkv, batch, twin)) < tolerance
+    assert (
+        error(triton_kernels().attend(qkv, batch, layer), attention.attend(qkv, batch, twin))
+        < tolerance
+    )
     assert error(layer.cache, twin.cache) < tolerance
 
 
@@ -142,6 +189,8 @@ def test_sampling_draws_the_same_tokens(dtype):
         logits = (torch.randn(rows, vocab + 5) * 3).to(DEVICE, dtype)[:, :vocab]
         positions = torch.full_like(slots, position)
         ours = triton_kernels().sample(logits, slots, positions, state)
-        torch.testing.assert_close(ours.cpu(), sampling.sample(logits, slots, positions, twin), atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            ours.cpu(), sampling.sample(logits, slots, positions, twin), atol=1e-4, rtol=0
+        )
     assert torch.equal(state.counts, twin.counts)
     assert torch.equal(state.last_tokens, twin.last_tokens)

@@ -29,7 +29,12 @@ def test_greedy_tokens_and_logprobs_are_transformers(shop, llama):
     with shop.engine("limits.max_batch_tokens=48") as engine:
         answers = engine.generate(asked, max_tokens=10, **GREEDY)
     for prompt, answer in zip(asked, answers, strict=True):
-        best = llama(torch.tensor([prompt + answer.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1).max(-1)
+        best = (
+            llama(torch.tensor([prompt + answer.token_ids]))
+            .logits[0, len(prompt) - 1 : -1]
+            .log_softmax(-1)
+            .max(-1)
+        )
         assert (answer.token_ids, answer.finish_reason) == (best.indices.tolist(), "length")
         assert answer.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
 
@@ -39,8 +44,16 @@ def test_batching_and_preemption_change_no_answer(shop, layout):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     tiny.save("llama", shop.folder / "model", rope_parameters=rope, max_position_embeddings=64)
     (common,) = prompts(70)
-    sampled = {"top_p": 0.9, "repetition_penalty": 1.3, "frequency_penalty": 0.2, "ignore_eos": True}
-    requests = [Request(common[:size], max_tokens=130 + size % 3, seed=size, **sampled) for size in (70, 5, 66, 30, 69, 60)]
+    sampled = {
+        "top_p": 0.9,
+        "repetition_penalty": 1.3,
+        "frequency_penalty": 0.2,
+        "ignore_eos": True,
+    }
+    requests = [
+        Request(common[:size], max_tokens=130 + size % 3, seed=size, **sampled)
+        for size in (70, 5, 66, 30, 69, 60)
+    ]
     words = ["limits.max_seq_len=256", *[layout] * ("=" in layout)]
     with shop.engine(*words) as engine:
         alone = [engine.generate(request).token_ids for request in requests]
@@ -61,7 +74,11 @@ def test_a_shared_prefix_is_not_computed_again(shop, llama, monkeypatch):
     with shop.engine() as engine:
         first = engine.generate(Request(prompt, **GREEDY))
         steps, submit = [], engine._executor.submit
-        monkeypatch.setattr(engine._executor, "submit", lambda replica, step: (steps.append(step), submit(replica, step)))
+        monkeypatch.setattr(
+            engine._executor,
+            "submit",
+            lambda replica, step: (steps.append(step), submit(replica, step)),
+        )
         assert engine.generate(Request(prompt, **GREEDY)).token_ids == first.token_ids
     assert steps[0].lengths.tolist() == [200 - 192]
 
@@ -77,7 +94,13 @@ def test_pipeline_stages_get_separate_batches(shop, llama):
 
 def test_repetition_penalty_is_transformers(shop, llama):
     (prompt,) = prompts(150)
-    expected = llama.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False, repetition_penalty=1.5, eos_token_id=None)
+    expected = llama.generate(
+        torch.tensor([prompt]),
+        max_new_tokens=30,
+        do_sample=False,
+        repetition_penalty=1.5,
+        eos_token_id=None,
+    )
     with shop.engine() as engine:
         answer = engine.generate(Request(prompt, 30, repetition_penalty=1.5, **GREEDY))
     assert answer.token_ids == expected[0, 150:].tolist()
@@ -86,22 +109,38 @@ def test_repetition_penalty_is_transformers(shop, llama):
 def draw(logits, counts=None, position=0, **changes):
     values = dict(zip(sampling.SETTINGS, (1.0, 1, 0, 1, 0, 0), strict=True)) | changes
     counts = torch.zeros(1, len(logits), dtype=torch.int32) if counts is None else counts
-    state = sampling.SamplerState(torch.tensor([list(values.values())]).float(), torch.tensor([7]), counts, torch.zeros(1))
-    return int(sampling.sample(logits[None], torch.tensor([0]), torch.tensor([position]), state)[0, 0])
+    state = sampling.SamplerState(
+        torch.tensor([list(values.values())]).float(), torch.tensor([7]), counts, torch.zeros(1)
+    )
+    return int(
+        sampling.sample(logits[None], torch.tensor([0]), torch.tensor([position]), state)[0, 0]
+    )
 
 
 def test_presence_and_frequency_cover_only_the_output():
     counts = torch.tensor([[1, 2 * 65536, 0]], dtype=torch.int32)
-    assert draw(torch.tensor([1.0, 1.2, 0.9]), counts.clone(), temperature=0, presence_penalty=0.5) == 0
-    assert draw(torch.tensor([1.0, 60.0, 0.9]), counts.clone(), temperature=0, frequency_penalty=0.001) == 0
+    assert (
+        draw(torch.tensor([1.0, 1.2, 0.9]), counts.clone(), temperature=0, presence_penalty=0.5)
+        == 0
+    )
+    assert (
+        draw(torch.tensor([1.0, 60.0, 0.9]), counts.clone(), temperature=0, frequency_penalty=0.001)
+        == 0
+    )
 
 
 def test_draws_follow_transformers_distribution():
     logits = torch.tensor([2.0, 0.5, 1.5, -1.0, 1.0, 0.0, 0.8, 1.9])
     warped = logits[None]
-    for warper in (transformers.TemperatureLogitsWarper(0.8), transformers.TopKLogitsWarper(6), transformers.TopPLogitsWarper(0.85)):
+    for warper in (
+        transformers.TemperatureLogitsWarper(0.8),
+        transformers.TopKLogitsWarper(6),
+        transformers.TopPLogitsWarper(0.85),
+    ):
         warped = warper(None, warped)
-    seen = Counter(draw(logits, position=n, temperature=0.8, top_k=6, top_p=0.85) for n in range(3000))
+    seen = Counter(
+        draw(logits, position=n, temperature=0.8, top_k=6, top_p=0.85) for n in range(3000)
+    )
     for token, chance in enumerate(warped.softmax(-1)[0].tolist()):
         assert abs(seen[token] - 3000 * chance) <= 4 * math.sqrt(3000 * chance)
 
@@ -110,7 +149,10 @@ def test_stopping_and_streaming(shop, llama):
     with shop.engine() as engine:
         whole = engine.generate("The ferry", max_tokens=60, **GREEDY)
         assert whole.text == engine.tokenizer.decode(whole.token_ids)
-        assert "".join(piece.text for piece in engine.stream("The ferry", max_tokens=60, **GREEDY)) == whole.text
+        assert (
+            "".join(piece.text for piece in engine.stream("The ferry", max_tokens=60, **GREEDY))
+            == whole.text
+        )
         stop = next(whole.text[n : n + 3] for n in range(10, 90) if whole.text[n : n + 3].isascii())
         pieces = list(engine.stream("The ferry", max_tokens=60, stop=[stop], **GREEDY))
         assert "".join(piece.text for piece in pieces) == whole.text[: whole.text.index(stop)]
@@ -126,10 +168,18 @@ def test_stopping_and_streaming(shop, llama):
 
 
 def test_a_bad_request_is_refused_and_the_others_finish(shop, llama):
-    asked = [Request([1] * 32), Request([1, tiny.VOCAB]), Request([]), Request([1], temperature=math.nan), Request([1] * 30, **GREEDY)]
+    asked = [
+        Request([1] * 32),
+        Request([1, tiny.VOCAB]),
+        Request([]),
+        Request([1], temperature=math.nan),
+        Request([1] * 30, **GREEDY),
+    ]
     with shop.engine("limits.max_seq_len=32") as engine:
         *refused, good = engine.generate(asked)
-    for answer, cause in zip(refused, ["max_seq_len", "outside the vocabulary", "empty", "temperature"], strict=True):
+    for answer, cause in zip(
+        refused, ["max_seq_len", "outside the vocabulary", "empty", "temperature"], strict=True
+    ):
         assert cause in answer.error
     assert (len(good.token_ids), good.finish_reason) == (2, "length")
 
@@ -139,7 +189,9 @@ def test_chat_template(shop, llama):
     Path("model/chat_template.jinja").write_text(template)
     Path("model/tokenizer_config.json").write_text('{"eos_token": "<end>"}')
     with shop.engine() as engine:
-        assert engine.chat_prompt([{"role": "user", "content": "{{ x }}"}]) == engine.tokenizer.encode("user: {{ x }}<end>bot:")
+        assert engine.chat_prompt(
+            [{"role": "user", "content": "{{ x }}"}]
+        ) == engine.tokenizer.encode("user: {{ x }}<end>bot:")
 
 
 def test_an_engine_moves_and_its_damage_is_named(shop, llama):

@@ -23,11 +23,29 @@ sizes = st.integers
 
 
 @quick
-@given(sizes(1, 9), sizes(1, 71), sizes(1, 20000), sizes(1, 999), sizes(1, 40), sizes(1, 16), sizes(1, 8))
+@given(
+    sizes(1, 9),
+    sizes(1, 71),
+    sizes(1, 20000),
+    sizes(1, 999),
+    sizes(1, 40),
+    sizes(1, 16),
+    sizes(1, 8),
+)
 def test_everything_has_exactly_one_owner(kv_heads, group, width, vocab, layers, tp, pp):
     heads = kv_heads * group
     assume(tp <= min(heads, width) and pp <= layers)
-    spec = ModelSpec(family="x", layers=layers, hidden=8, heads=heads, kv_heads=kv_heads, head_dim=4, mlp_width=width, vocab=vocab, context=8)
+    spec = ModelSpec(
+        family="x",
+        layers=layers,
+        hidden=8,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=4,
+        mlp_width=width,
+        vocab=vocab,
+        context=8,
+    )
     ranks = rank_layouts(spec, Parallel(tp, pp))
     stage, stages = ranks[:tp], [rank.layers for rank in ranks[::tp]]
     assert [layer for own in stages for layer in own] == list(range(layers))
@@ -54,7 +72,9 @@ def test_padding_is_never_sampled(shop, llama):
     assert tiny.VOCAB - 20 < max(max(answer.token_ids) for answer in answers) < tiny.VOCAB
 
 
-@pytest.mark.parametrize("scheme", ["quantize=int8", "quantize=int8 quantize.group_size=32", "quantize=int4"])
+@pytest.mark.parametrize(
+    "scheme", ["quantize=int8", "quantize=int8 quantize.group_size=32", "quantize=int4"]
+)
 def test_the_layout_does_not_change_quantized_weights(shop, scheme):
     """At tp=6 each rank has 16 columns of a group of 32, and a copy of a KV head and its bias."""
     tiny.save("qwen2", shop.folder / "model", num_key_value_heads=2)
@@ -78,26 +98,43 @@ def test_the_block_size_never_changes_a_byte(shop, monkeypatch, family, method):
 
 
 @quick
-@given(st.sampled_from([("int8", None), ("int8", 8), ("int4", 8), ("fp8", None)]), st.sampled_from(["float32", "float16", "bfloat16"]), sizes(0, 999), st.floats(-2, 2))
+@given(
+    st.sampled_from([("int8", None), ("int8", 8), ("int4", 8), ("fp8", None)]),
+    st.sampled_from(["float32", "float16", "bfloat16"]),
+    sizes(0, 999),
+    st.floats(-2, 2),
+)
 def test_rounding_is_within_a_step(form, dtype, seed, exponent):
     scheme = Scheme(*form)
     block = (np.random.default_rng(seed).normal(size=(5, 32)) * 10**exponent).astype(np.float32)
     block[1], block[2, :8] = 0, 0
     scales = rounding.find_scales(block, scheme, dtype)
     stored = rounding.quantize(block.copy(), scales, scheme)
-    back, step = rounding.dequantize(stored, scales, scheme), floats.to_float32(scales).repeat(32 // scales.shape[1], 1)
+    back, step = (
+        rounding.dequantize(stored, scales, scheme),
+        floats.to_float32(scales).repeat(32 // scales.shape[1], 1),
+    )
     assert not back[block == 0].any()
-    assert (abs(back - block) <= (abs(block) / 15 + step / 500 if scheme.method == "fp8" else 1.01 * step)).all()
+    assert (
+        abs(back - block)
+        <= (abs(block) / 15 + step / 500 if scheme.method == "fp8" else 1.01 * step)
+    ).all()
     as_torch = torch.from_numpy(stored).view(getattr(torch, scheme.storage))
-    assert np.array_equal(linear.dequantize(as_torch, torch.from_numpy(floats.to_float32(scales))), back)
+    assert np.array_equal(
+        linear.dequantize(as_torch, torch.from_numpy(floats.to_float32(scales))), back
+    )
 
 
 def test_float_conversions_agree_with_torch():
     every_half = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     finite = every_half[np.isfinite(every_half)]
     assert np.array_equal(floats.to_float32(finite), finite.astype(np.float32))
-    values = torch.cat([torch.from_numpy(finite).float(), torch.randn(50_000) * 100]).clamp(-448, 448)
-    assert np.array_equal(floats.from_float32(values.numpy(), "bfloat16"), values.bfloat16().view(torch.uint16))
+    values = torch.cat([torch.from_numpy(finite).float(), torch.randn(50_000) * 100]).clamp(
+        -448, 448
+    )
+    assert np.array_equal(
+        floats.from_float32(values.numpy(), "bfloat16"), values.bfloat16().view(torch.uint16)
+    )
     codes = floats.to_fp8(values.numpy().copy())
     assert np.array_equal(codes, values.to(torch.float8_e4m3fn).view(torch.uint8))
     assert np.array_equal(floats.from_fp8(codes), values.to(torch.float8_e4m3fn).float())
@@ -108,8 +145,12 @@ def test_float_conversions_agree_with_torch():
 def test_a_source_that_is_not_finite(shop, method, value):
     tiny.save("llama", shop.folder / "model", dtype=torch.bfloat16)
     name = "model.layers.1.mlp.down_proj.weight"
-    tiny.edit_weights(Path("model/model.safetensors"), lambda tensors: tensors[name][5, 7].fill_(value))
-    assert "layers.1.mlp.down_proj.weight holds NaN or infinity" in shop.refusal(f"quantize={method}")
+    tiny.edit_weights(
+        Path("model/model.safetensors"), lambda tensors: tensors[name][5, 7].fill_(value)
+    )
+    assert "layers.1.mlp.down_proj.weight holds NaN or infinity" in shop.refusal(
+        f"quantize={method}"
+    )
 
 
 def test_data_parallel_replicas_share_their_files(shop, llama):

@@ -11,23 +11,44 @@ from shardwright.validation.samples import DEFAULT_TEXT
 
 VOCAB = 301
 _SIZES = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 6, "vocab_size": VOCAB}
-_LLAMA = _SIZES | {"intermediate_size": 160, "num_key_value_heads": 3, "max_position_embeddings": 512}
+_LLAMA = _SIZES | {
+    "intermediate_size": 160,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 512,
+}
 _FALCON = _SIZES | {"model_type": "falcon", "bias": True}
 
 CONFIGS = {
     "llama": _LLAMA | {"model_type": "llama"},
-    "llama-biased-tied": _LLAMA | {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 32},
+    "llama-biased-tied": _LLAMA
+    | {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+        "head_dim": 32,
+    },
     "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 20},
-    "qwen2": _LLAMA | {"model_type": "qwen2", "num_key_value_heads": 1, "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen2": _LLAMA
+    | {
+        "model_type": "qwen2",
+        "num_key_value_heads": 1,
+        "use_sliding_window": True,
+        "sliding_window": 20,
+        "max_window_layers": 1,
+    },
     "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 32},
     "phi3": _LLAMA | {"model_type": "phi3", "partial_rotary_factor": 0.75},
-    "gpt2": _SIZES | {"model_type": "gpt2", "n_positions": 128, "scale_attn_by_inverse_layer_idx": True},
+    "gpt2": _SIZES
+    | {"model_type": "gpt2", "n_positions": 128, "scale_attn_by_inverse_layer_idx": True},
     "falcon-multi-query": _FALCON | {"bias": False},
     "falcon-grouped": _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2},
-    "falcon-one-norm": _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 3, "num_ln_in_parallel_attn": 1},
+    "falcon-one-norm": _FALCON
+    | {"new_decoder_architecture": True, "num_kv_heads": 3, "num_ln_in_parallel_attn": 1},
     "falcon-alibi": _FALCON | {"multi_query": False, "parallel_attn": False, "alibi": True},
     "bloom": _SIZES | {"model_type": "bloom"},
-    "bloom-normed-residual": _SIZES | {"model_type": "bloom", "apply_residual_connection_post_layernorm": True},
+    "bloom-normed-residual": _SIZES
+    | {"model_type": "bloom", "apply_residual_connection_post_layernorm": True},
 }
 
 
@@ -39,7 +60,9 @@ def make(family, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for name, parameter in model.named_parameters():
         scale = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(float(scale), 0.2 if parameter.ndim == 1 else 1.2 * config.hidden_size**-0.5)
+        parameter.data.normal_(
+            float(scale), 0.2 if parameter.ndim == 1 else 1.2 * config.hidden_size**-0.5
+        )
     return model.eval()
 
 
@@ -53,7 +76,9 @@ def save(family, folder, tokenizer=False, dtype=torch.float32, shard_size="1GB",
 
 
 def load(folder, **changes):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **changes)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", **changes
+    )
 
 
 def edit_json(path, drop=(), **changes):
@@ -71,7 +96,10 @@ def edit_weights(path, change):
 def write(folder, config, tensors):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()},
+        folder / "model.safetensors",
+    )
 
 
 _META_NAMES = {
@@ -123,7 +151,11 @@ def save_as_meta(model, folder, files, embedding_axis=1, **params):
         if ".wq" in name or ".wk" in name:
             tensor = tensor.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
         if (".wk" in name or ".wv" in name) and files > kv_heads:
-            tensor = tensor.unflatten(0, (-1, size)).repeat_interleave(files // kv_heads, 0).flatten(0, 1)
+            tensor = (
+                tensor.unflatten(0, (-1, size))
+                .repeat_interleave(files // kv_heads, 0)
+                .flatten(0, 1)
+            )
         axis = embedding_axis if "tok_" in name else int(".wo" in name or ".w2" in name)
         pieces = [tensor] * files if tensor.ndim == 1 else tensor.tensor_split(files, axis)
         for shard, piece in zip(shards, pieces, strict=True):
@@ -131,20 +163,50 @@ def save_as_meta(model, folder, files, embedding_axis=1, **params):
     folder.mkdir()
     for number, shard in enumerate(shards):
         torch.save(shard, folder / f"consolidated.{number:02}.pth")
-    given = {"dim": config.hidden_size, "n_layers": config.num_hidden_layers, "n_heads": config.num_attention_heads}
-    given |= {"n_kv_heads": kv_heads, "vocab_size": -1, "norm_eps": config.rms_norm_eps, "multiple_of": 32}
-    (folder / "params.json").write_text(json.dumps(given | {"rope_theta": config.rope_parameters["rope_theta"]} | params))
+    given = {
+        "dim": config.hidden_size,
+        "n_layers": config.num_hidden_layers,
+        "n_heads": config.num_attention_heads,
+    }
+    given |= {
+        "n_kv_heads": kv_heads,
+        "vocab_size": -1,
+        "norm_eps": config.rms_norm_eps,
+        "multiple_of": 32,
+    }
+    (folder / "params.json").write_text(
+        json.dumps(given | {"rope_theta": config.rope_parameters["rope_theta"]} | params)
+    )
 
 
 def save_as_baichuan(model, folder, architecture):
-    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "rms_norm_eps")
-    config = {key: getattr(model.config, key) for key in keys} | {"model_type": "baichuan", "architectures": [architecture]}
+    keys = (
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "vocab_size",
+        "rms_norm_eps",
+    )
+    config = {key: getattr(model.config, key) for key in keys} | {
+        "model_type": "baichuan",
+        "architectures": [architecture],
+    }
     config["auto_map"] = {"AutoModelForCausalLM": "modeling_baichuan.BaichuanForCausalLM"}
     write(folder, config, _rename(_fuse_qkv(model), {"fused": "W_pack"}))
 
 
 def save_as_qwen1(model, folder, **settings):
-    keys = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "max_position_embeddings")
-    config = {key: getattr(model.config, key) for key in keys} | {"model_type": "qwen", "kv_channels": 16}
+    keys = (
+        "hidden_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "vocab_size",
+        "max_position_embeddings",
+    )
+    config = {key: getattr(model.config, key) for key in keys} | {
+        "model_type": "qwen",
+        "kv_channels": 16,
+    }
     config |= {"intermediate_size": 2 * model.config.intermediate_size, "no_bias": True, **settings}
     write(folder, config, _rename(_fuse_qkv(model), _QWEN_NAMES))

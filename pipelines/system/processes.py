@@ -30,9 +30,15 @@ def python_command(module: str, *arguments: str, threads: int) -> Command:
     )
 
 
-def die_with_parent() -> None:
+def _die_with_parent() -> None:
     """Have the kernel kill this process when the thread that started it ends."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def become_worker() -> None:
+    """A launcher ends the other ranks with SIGINT when one fails, which is no error of theirs."""
+    _die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def start(command: Command, log: Path, *, tied_to_thread: bool = True) -> subprocess.Popen[bytes]:
@@ -45,7 +51,7 @@ def start(command: Command, log: Path, *, tied_to_thread: bool = True) -> subpro
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=die_with_parent if tied_to_thread else None,
+            preexec_fn=_die_with_parent if tied_to_thread else None,
         )
 
 

@@ -95,7 +95,9 @@ def _join_meta_files(source: Source, config: Config) -> dict[str, View]:
         pieces = tuple(header[name] for header in headers if name in header)
         kinds = {(piece.dtype, piece.shape[not by_columns :: 2]) for piece in pieces}
         if len(pieces) < len(headers) or len(kinds) > 1:
-            raise ShardwrightError(f"The consolidated files disagree on {name}: they are not one set.")
+            raise ShardwrightError(
+                f"The consolidated files disagree on {name}: they are not one set."
+            )
         joined[name] = View(name, pieces, axis=int(by_columns))
     return joined
 
@@ -120,12 +122,18 @@ def _has_own_head(stored: dict[str, View], embedding: Origin | str) -> bool:
 
 
 def _view(
-    tensor: Tensor, origin: Origin | str, stored: dict[str, View], spec: ModelSpec, corrections: Corrections
+    tensor: Tensor,
+    origin: Origin | str,
+    stored: dict[str, View],
+    spec: ModelSpec,
+    corrections: Corrections,
 ) -> View:
     origin = Origin(origin) if isinstance(origin, str) else origin
     name, shape = f"{origin.module.format(tensor.layer)}.{tensor.kind}", tensor.shape(spec)
     if name not in stored:
-        raise ShardwrightError(f"The checkpoint lacks {name}. Check that none of its files is missing.")
+        raise ShardwrightError(
+            f"The checkpoint lacks {name}. Check that none of its files is missing."
+        )
     view, rows = stored[name], origin.rows
     if view.dtype not in get_args(Dtype):
         raise ShardwrightError(

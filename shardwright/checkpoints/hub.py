@@ -31,7 +31,9 @@ class Repository:
     def open(cls, name: str, revision: str | None) -> "Repository":
         revision = revision or constants.DEFAULT_REVISION
         try:
-            info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+            info = HfApi().model_info(
+                name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+            )
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
             raise _explain(name, error) from None
         except Exception as error:  # the HTTP client, and so its errors, differ between releases

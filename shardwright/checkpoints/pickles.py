@@ -60,7 +60,8 @@ class _Locator(pickle.Unpickler):
             return _STORAGES[name]
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return lambda storage, *geometry: _Tensor(
-                storage, *msgspec.convert(geometry[:3], tuple[int, tuple[int, ...], tuple[int, ...]])
+                storage,
+                *msgspec.convert(geometry[:3], tuple[int, tuple[int, ...], tuple[int, ...]]),
             )
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda tensor, *rest: tensor

@@ -96,7 +96,10 @@ def _read_stored(stored: Stored, rows: range, columns: range) -> Array:
             count = os.preadv(file.fileno(), [data.data], start)
         else:
             data = np.empty((len(rows), used), np.uint8)
-            count = sum(os.preadv(file.fileno(), [row], start + n * pitch) for n, row in enumerate(data))
+            lines = (data[n].data for n in range(len(rows)))
+            count = sum(
+                os.preadv(file.fileno(), [line], start + n * pitch) for n, line in enumerate(lines)
+            )
             pitch = used
     if count < data.size:
         raise ShardwrightError(f"{stored.file} is shorter than its header says.")

@@ -75,7 +75,9 @@ def read_header(path: Path) -> dict[str, Stored]:
 def header_bytes(streams: Sequence[Stream]) -> bytes:
     entries, start = {}, 0
     for stream in streams:
-        entries[stream.name] = _Entry(_CODES[stream.dtype], stream.shape, (start, start + stream.nbytes))
+        entries[stream.name] = _Entry(
+            _CODES[stream.dtype], stream.shape, (start, start + stream.nbytes)
+        )
         start += stream.nbytes
     header = msgspec.json.encode({"__metadata__": {"format": "pt"}, **entries})
     header += b" " * (-(len(header) + 8) % 64)

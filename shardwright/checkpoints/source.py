@@ -39,7 +39,9 @@ def is_folder(name: str) -> bool:
     if Path(name).exists():
         raise ShardwrightError(f"model.source={name} is a file. Give the folder that holds it.")
     if not _HUB_ID.fullmatch(name):
-        raise ShardwrightError(f"model.source={name} is neither a folder nor a Hub id (owner/name).")
+        raise ShardwrightError(
+            f"model.source={name} is neither a folder nor a Hub id (owner/name)."
+        )
     return False
 
 
@@ -83,7 +85,9 @@ def _open_folder(name: str) -> Source:
     folder = Path(os.path.abspath(name))
     names = _file_names(folder)
     chosen, extras = selection.select(names, folder, name), tokenizer_files.wanted(names)
-    stamps = {file: files.stamp(folder / file) for file in (chosen.config, *chosen.weights, *extras)}
+    stamps = {
+        file: files.stamp(folder / file) for file in (chosen.config, *chosen.weights, *extras)
+    }
     return Source(str(folder), folder, files.value_digest([folder, stamps]), chosen, extras)
 
 

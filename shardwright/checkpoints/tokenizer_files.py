@@ -19,7 +19,12 @@ _DATA: dict[Kind, tuple[str, ...]] = {
     "gpt2": ("vocab.json", "merges.txt"),
 }
 _TOKENIZER_CONFIG, _GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
-_SETTINGS = (_TOKENIZER_CONFIG, _GENERATION_CONFIG, "special_tokens_map.json", "chat_template.jinja")
+_SETTINGS = (
+    _TOKENIZER_CONFIG,
+    _GENERATION_CONFIG,
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
 
 
 @dataclass(frozen=True)

@@ -26,17 +26,24 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     if (options.prompt is None) == (options.input is None):
         parser.error("give either a prompt or --input")
-    settings = {name: value for name, value in vars(options).items() if name in _FIELDS and value is not None}
+    settings = {
+        name: value
+        for name, value in vars(options).items()
+        if name in _FIELDS and value is not None
+    }
     requests = None if options.input is None else list(_read_requests(options.input, settings))
     with Engine.load(options.engine, device=options.device) as engine:
-        target, device = engine.manifest.target, "cpu" if engine.readiness.device == "cpu" else "cuda"
+        target, device = (
+            engine.manifest.target,
+            "cpu" if engine.readiness.device == "cpu" else "cuda",
+        )
         if target.backend == "tensorrt" and (reason := why_plans_cannot_run(target, device)):
             print(f"ONNX Runtime stands in for the TensorRT plans: {reason}.", file=sys.stderr)
         if requests is not None:
             return _answer_all(engine, requests)
         if options.chat:
             settings["prompt"] = engine.chat_prompt([{"role": "user", "content": options.prompt}])
-        for piece in engine.stream(Request(**{"temperature": 0, "max_tokens": 64} | settings)):
+        for piece in engine.stream(**{"temperature": 0, "max_tokens": 64, **settings}):
             print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
             if piece.error:
                 raise ShardwrightError(piece.error)
@@ -46,11 +53,24 @@ def main(arguments: list[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("shardwright generate", description="Generate with an engine.")
     parser.add_argument("engine", type=Path, help="the engine's folder")
-    parser.add_argument("prompt", nargs="?", help="text to continue: greedily and for 64 tokens, unless told")
-    parser.add_argument("--input", type=Path, metavar="REQUESTS.jsonl", help="one JSON request a line; - for stdin")
-    parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
+    parser.add_argument(
+        "prompt", nargs="?", help="text to continue: greedily and for 64 tokens, unless told"
+    )
+    parser.add_argument(
+        "--input", type=Path, metavar="REQUESTS.jsonl", help="one JSON request a line; - for stdin"
+    )
+    parser.add_argument(
+        "--chat", action="store_true", help="put the prompt in the model's chat template"
+    )
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"))
-    for name, kind in (("max-tokens", int), ("temperature", float), ("top-p", float), ("top-k", int), ("seed", int), ("repetition-penalty", float)):
+    for name, kind in (
+        ("max-tokens", int),
+        ("temperature", float),
+        ("top-p", float),
+        ("top-k", int),
+        ("seed", int),
+        ("repetition-penalty", float),
+    ):
         parser.add_argument(f"--{name}", type=kind)
     parser.add_argument("--stop", action="append", help="may be given several times")
     return parser
@@ -58,7 +78,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _read_requests(path: Path, defaults: dict[str, Any]) -> Iterator[tuple[int, Request | str]]:
     """Each line's number, with its request or what is wrong with it."""
-    text = sys.stdin.read().lstrip("\ufeff") if str(path) == "-" else files.read_text(path, _MAX_INPUT_BYTES)
+    text = (
+        sys.stdin.read().lstrip("\ufeff")
+        if str(path) == "-"
+        else files.read_text(path, _MAX_INPUT_BYTES)
+    )
     for number, line in enumerate(text.split("\n"), start=1):
         if line.strip():
             try:
@@ -68,7 +92,11 @@ def _read_requests(path: Path, defaults: dict[str, Any]) -> Iterator[tuple[int, 
 
 
 def _parse_request(line: str, defaults: dict[str, Any]) -> Request:
-    given = {key: value for key, value in files.parse_json(line, dict, "The JSON").items() if value is not None}
+    given = {
+        key: value
+        for key, value in files.parse_json(line, dict, "The JSON").items()
+        if value is not None
+    }
     for key in given.keys() - _FIELDS - {"model", "user"}:
         raise ShardwrightError(f"Unknown field '{key}'. {suggestion(key, _FIELDS)}")
     return msgspec.convert(defaults | given, Request)
@@ -77,7 +105,11 @@ def _parse_request(line: str, defaults: dict[str, Any]) -> Request:
 def _answer_all(engine: Engine, requests: list[tuple[int, Request | str]]) -> int:
     answers, failed = engine.completions(r for _, r in requests if isinstance(r, Request)), False
     for number, request in tqdm(requests, unit="request", leave=False, delay=1, disable=None):
-        completion = next(answers) if isinstance(request, Request) else Completion(finish_reason="error", error=request)
+        completion = (
+            next(answers)
+            if isinstance(request, Request)
+            else Completion(finish_reason="error", error=request)
+        )
         line = asdict(completion)
         if completion.error:
             failed = True

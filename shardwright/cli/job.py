@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 _ENGINE_STAGES = {"convert", "shard", "build"}
 
 
-def run_job(config: DictConfig, folder: Path, search: tuple[Path, ...], subfolder: str) -> RunRecord:
+def run_job(
+    config: DictConfig, folder: Path, search: tuple[Path, ...], subfolder: str
+) -> RunRecord:
     """A failure ends up in the record, so that a sweep goes on."""
     record = RunRecord(status="running")
     try:
@@ -47,19 +49,35 @@ def chosen_stages(recipe: Mapping[str, Any]) -> dict[str, graph.Stage]:
 
 
 def store_of(recipe: Mapping[str, Any]) -> Path:
-    return Path(recipe["store"] or platformdirs.user_cache_dir("shardwright")).expanduser().absolute()
+    return (
+        Path(recipe["store"] or platformdirs.user_cache_dir("shardwright")).expanduser().absolute()
+    )
 
 
-def _run(recipe: dict[str, Any], folder: Path, search: tuple[Path, ...], subfolder: str, record: RunRecord) -> None:
+def _run(
+    recipe: dict[str, Any],
+    folder: Path,
+    search: tuple[Path, ...],
+    subfolder: str,
+    record: RunRecord,
+) -> None:
     stages, store = chosen_stages(recipe), store_of(recipe)
     if "download" in stages and recipe["model"]["source"] is None:
         raise ShardwrightError("Say which model to build: model.source=<a Hub id or a folder>.")
-    output = Path(recipe["output"]).expanduser().absolute() / subfolder if recipe["output"] else folder / "engine"
+    output = (
+        Path(recipe["output"]).expanduser().absolute() / subfolder
+        if recipe["output"]
+        else folder / "engine"
+    )
     makes_engine = stages.keys() >= _ENGINE_STAGES
     if makes_engine:
         engines.check_replaceable(output)
-        if store.resolve().is_relative_to(output.resolve()) or Path.cwd().is_relative_to(output.resolve()):
-            raise ShardwrightError(f"output={output} holds the store or the working folder. Choose a folder of its own.")
+        if store.resolve().is_relative_to(output.resolve()) or Path.cwd().is_relative_to(
+            output.resolve()
+        ):
+            raise ShardwrightError(
+                f"output={output} holds the store or the working folder. Choose another."
+            )
     runner = Runner(
         stages,
         store,
@@ -99,6 +117,8 @@ def _check_fit(recipe: dict[str, Any], remaining: list[str], runner: Runner) -> 
         spec = planner.spec_of({**recipe, "model": {**recipe["model"], "config": None}})
     plan = planner.plan(recipe, remaining, spec)
     drafts = (path for path in runner.store.glob("*/*.draft/files/**/*") if path.is_file())
-    planner.check_disk(plan, runner.store, already_written=sum(path.stat().st_size for path in drafts))
+    planner.check_disk(
+        plan, runner.store, already_written=sum(path.stat().st_size for path in drafts)
+    )
     if plan.problems:
         raise ShardwrightError(plan.refusal())

@@ -21,7 +21,11 @@ def main(arguments: list[str]) -> int:
     plan = planner.plan(recipe, job.chosen_stages(recipe), planner.spec_of(recipe))
     planner.check_disk(plan, job.store_of(recipe))
     if "--json" in arguments:
-        totals = {"fits": not plan.problems, "host_bytes": plan.host_bytes, "disk_bytes": plan.disk_bytes}
+        totals = {
+            "fits": not plan.problems,
+            "host_bytes": plan.host_bytes,
+            "disk_bytes": plan.disk_bytes,
+        }
         print(json.dumps(totals | asdict(plan)))
     else:
         print(_describe(plan))
@@ -32,7 +36,11 @@ def main(arguments: list[str]) -> int:
 
 def _describe(plan: planner.Plan) -> str:
     stages = [
-        (name, format_size(size), format_size(disk) if (disk := plan.stage_disk_bytes.get(name)) else "")
+        (
+            name,
+            format_size(size),
+            format_size(disk) if (disk := plan.stage_disk_bytes.get(name)) else "",
+        )
         for name, size in plan.stage_host_bytes.items()
     ]
     stages.append(("budget", format_size(plan.host_budget_bytes), ""))
@@ -40,12 +48,18 @@ def _describe(plan: planner.Plan) -> str:
     gpu.append(("total", format_size(sum(plan.gpu_bytes.values()))))
     if plan.gpu_budget_bytes is not None:
         gpu.append(("budget", format_size(plan.gpu_budget_bytes)))
-    verdict = "It does not fit." if plan.problems else f"It fits. The KV cache holds {plan.cache_tokens:,} tokens."
+    verdict = (
+        "It does not fit."
+        if plan.problems
+        else f"It fits. The KV cache holds {plan.cache_tokens:,} tokens."
+    )
     return "\n\n".join(
         [
             f"{plan.parameters:,} parameters",
             table([("stage", "host memory", "disk"), *stages], right=(1, 2)),
-            table([("fullest rank", plan.gpu or "on a GPU (name one with gpu=)"), *gpu], right=(1,)),
+            table(
+                [("fullest rank", plan.gpu or "on a GPU (name one with gpu=)"), *gpu], right=(1,)
+            ),
             verdict,
         ]
     )

@@ -24,7 +24,15 @@ CONF = Path(conf.__file__).parent
 CONFIG_NAME = "_recipe_"
 
 _GROUPS = ("quantize", "backend", "gpu", "launcher", "pipeline")
-_TEXT_KEYS = ("model.source", "model.revision", "validate.text", "store", "output", "hydra.run.dir", "hydra.sweep.dir")
+_TEXT_KEYS = (
+    "model.source",
+    "model.revision",
+    "validate.text",
+    "store",
+    "output",
+    "hydra.run.dir",
+    "hydra.sweep.dir",
+)
 _MAX_RECIPE_BYTES = 1 << 20
 _MAX_RECIPE_NODES = 20_000
 _MAX_RECIPE_DEPTH = 32
@@ -53,7 +61,11 @@ def ready() -> list[str]:
 
 def prepare(words: list[str], sweeping: bool) -> Invocation:
     """Check the words, and register the recipe with Hydra as CONFIG_NAME."""
-    paths = [word for word in words if "=" not in word or (Path(word).is_file() and word.endswith((".yaml", ".yml")))]
+    paths = [
+        word
+        for word in words
+        if "=" not in word or (Path(word).is_file() and word.endswith((".yaml", ".yml")))
+    ]
     paths = [word for word in paths if not word.startswith("~")]
     if len(paths) > 1:
         raise ShardwrightError(
@@ -71,7 +83,9 @@ def prepare(words: list[str], sweeping: bool) -> Invocation:
 def resolve(config: DictConfig) -> dict[str, Any]:
     """The composed config as plain data, checked against the schema."""
     with hydra_errors():
-        recipe = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        recipe = cast(
+            dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        )
     schemas.check(recipe, schema())
     return recipe
 
@@ -81,6 +95,10 @@ def hydra_errors() -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException) as error:
+        if str(error).startswith("Ambiguous value"):
+            raise ShardwrightError(
+                "Several values for one key make a sweep: add -m (--multirun)."
+            ) from None
         lines = [line.strip() for line in f"{error}\n{error.__cause__ or ''}".splitlines()]
         cause = " ".join([line for line in lines if line][:2])
         raise ShardwrightError(f"The config cannot be composed: {cause}") from None
@@ -93,9 +111,13 @@ def _find_recipe(word: str) -> Path:
     from shardwright.cli.main import VERBS
 
     if word.endswith((".yaml", ".yml")) or "/" in word:
-        hint = "" if word.endswith((".yaml", ".yml")) else f" For a model, write model.source={word}."
+        hint = (
+            "" if word.endswith((".yaml", ".yml")) else f" For a model, write model.source={word}."
+        )
         raise ShardwrightError(f"There is no recipe file {word}.{hint}")
-    raise ShardwrightError(f"'{word}' is no verb, recipe or KEY=VALUE. {suggestion(word, [*VERBS, *ready()])}")
+    raise ShardwrightError(
+        f"'{word}' is no verb, recipe or KEY=VALUE. {suggestion(word, [*VERBS, *ready()])}"
+    )
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
@@ -119,9 +141,15 @@ def _measure(root: yaml.Node | None, path: Path) -> None:
         lists = [node.value for node in level if isinstance(node, yaml.CollectionNode)]
         if (count := count + sum(map(len, lists))) > _MAX_RECIPE_NODES:
             break
-        if not (level := [item[1] if isinstance(item, tuple) else item for items in lists for item in items]):
+        if not (
+            level := [
+                item[1] if isinstance(item, tuple) else item for items in lists for item in items
+            ]
+        ):
             return
-    raise ShardwrightError(f"{path} is past the limit of {_MAX_RECIPE_NODES:,} values or {_MAX_RECIPE_DEPTH} levels.")
+    raise ShardwrightError(
+        f"{path} is past the limit of {_MAX_RECIPE_NODES:,} values or {_MAX_RECIPE_DEPTH} levels."
+    )
 
 
 def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -136,9 +164,13 @@ def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
             elif group in _GROUPS:
                 chosen.setdefault(group, option)
             else:
-                raise ShardwrightError(f"defaults names no group '{group}'. {suggestion(group, _GROUPS)}")
+                raise ShardwrightError(
+                    f"defaults names no group '{group}'. {suggestion(group, _GROUPS)}"
+                )
         if not isinstance(entry, dict) and str(entry).strip("/") not in ("_self_", "config"):
-            raise ShardwrightError(f"defaults takes entries such as `- quantize: int8`, not '{entry}'.")
+            raise ShardwrightError(
+                f"defaults takes entries such as `- quantize: int8`, not '{entry}'."
+            )
     for group, option in chosen.items():
         _check_option(group, str(option))
     for key, value in recipe.items():

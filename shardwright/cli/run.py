@@ -14,7 +14,15 @@ from shardwright.cli.job import run_job
 from shardwright.pipelines.records import RunRecord
 from shardwright.pipelines.system.errors import ShardwrightError
 
-_HYDRA_FLAGS = {"-m": 0, "--multirun": 0, "--resolve": 0, "--cfg": 1, "-c": 1, "--package": 1, "-p": 1}
+_HYDRA_FLAGS = {
+    "-m": 0,
+    "--multirun": 0,
+    "--resolve": 0,
+    "--cfg": 1,
+    "-c": 1,
+    "--package": 1,
+    "-p": 1,
+}
 
 
 def main(arguments: list[str]) -> int:
@@ -25,9 +33,14 @@ def main(arguments: list[str]) -> int:
     @hydra.main(str(recipes.CONF), recipes.CONFIG_NAME, version_base="1.3")
     def job(config: DictConfig) -> None:
         hydra_config = HydraConfig.get()
-        folder, sweeping = Path(hydra_config.runtime.output_dir), hydra_config.mode == RunMode.MULTIRUN
+        folder, sweeping = (
+            Path(hydra_config.runtime.output_dir),
+            hydra_config.mode == RunMode.MULTIRUN,
+        )
         chosen = list(hydra_config.overrides.task)
-        subfolder = str(hydra_config.job.num) if sweeping and not _output_varies(config, words) else ""
+        subfolder = (
+            str(hydra_config.job.num) if sweeping and not _output_varies(config, words) else ""
+        )
         record = run_job(config, folder, invocation.search, subfolder)
         summary.print_run(record, folder)
         varied = [word for word in chosen if word not in invocation.overrides]

@@ -8,12 +8,22 @@ from typing import Any
 from shardwright.pipelines.records import RunRecord, StageRecord
 from shardwright.pipelines.system.resources import format_size
 
+_CHECK = "logits within {logit_error:.2%} (limit {logit_error_limit:.2%}) of {reference}"
+_QUALITY = (
+    "perplexity {perplexity:.2f} (float {reference_perplexity:.2f}, {change:+.1%}), "
+    "KL {kl:.4f}, top-1 agreement {top1_agreement:.1%}"
+)
+_SPEED = "{tokens_per_second:,.1f} tokens/s, first token in {first_token_ms:,.0f} ms"
+
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
     """Rows as aligned columns. Those numbered in `right` hold figures."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = (
-        (cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row))
+        (
+            cell.rjust(widths[n]) if n in right else cell.ljust(widths[n])
+            for n, cell in enumerate(row)
+        )
         for row in rows
     )
     return "\n".join("  ".join(row).rstrip() for row in cells)
@@ -22,7 +32,9 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
 def print_run(record: RunRecord, folder: Path) -> None:
     if record.stages:
         rows = [_stage_row(name, stage) for name, stage in record.stages.items()]
-        print(table([("stage", "status", "time", "peak memory", ""), *rows], right=(2, 3)), end="\n\n")
+        print(
+            table([("stage", "status", "time", "peak memory", ""), *rows], right=(2, 3)), end="\n\n"
+        )
         print(table([*_findings(record), ("logs", str(folder))]), flush=True)
     if record.error:
         print(f"error: {record.error}", file=sys.stderr)
@@ -50,27 +62,18 @@ def _findings(record: RunRecord) -> list[tuple[str, str]]:
     lines = []
     if "logit_error" in (quality := _metrics(record, "validate")):
         change = quality["perplexity"] / quality["reference_perplexity"] - 1
-        lines += [
-            (
-                "check",
-                f"logits within {quality['logit_error']:.2%} (limit {quality['logit_error_limit']:.2%}) "
-                f"of {quality['reference']}",
-            ),
-            (
-                "quality",
-                f"perplexity {quality['perplexity']:.2f} (float {quality['reference_perplexity']:.2f}, "
-                f"{change:+.1%}), KL {quality['kl']:.4f}, top-1 agreement {quality['top1_agreement']:.1%}",
-            ),
-        ]
+        lines += [("check", _CHECK.format(**quality))]
+        lines += [("quality", _QUALITY.format(**quality, change=change))]
         if _metrics(record, "convert").get("tokenizer") is None:
-            lines.append(("note", "The checkpoint has no tokenizer file, so these are seeded token ids."))
+            lines.append(("note", "No tokenizer file was found: checked on seeded token ids."))
         if "note" in quality:
             lines.append(("note", quality["note"]))
     speed = _metrics(record, "benchmark")
     for case in speed.get("cases", ()):
-        shape = f"batch {case['batch_size']}, {case['input_tokens']} in, {case['output_tokens']} out"
-        rates = f"{case['tokens_per_second']:,.1f} tokens/s, first token in {case['first_token_ms']:,.0f} ms"
-        lines.append(("speed", f"{rates} ({shape}, {speed['device']})"))
+        shape = (
+            f"batch {case['batch_size']}, {case['input_tokens']} in, {case['output_tokens']} out"
+        )
+        lines.append(("speed", f"{_SPEED.format(**case)} ({shape}, {speed['device']})"))
     if record.engine:
         lines.append(("engine", f"{record.engine}{'' if quality else ' (not validated)'}"))
     return lines

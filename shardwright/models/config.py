@@ -47,7 +47,9 @@ def corrected(config: Config, corrections: Corrections) -> Config:
     return config
 
 
-def model_spec(config: Config, corrections: Corrections, stored_dtype: str | None = None) -> ModelSpec:
+def model_spec(
+    config: Config, corrections: Corrections, stored_dtype: str | None = None
+) -> ModelSpec:
     """The spec of a corrected config. What the tensors hold outranks what the config says."""
     family = family_of(config)
     if method := config.get("quantization_config"):

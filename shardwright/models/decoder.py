@@ -59,7 +59,9 @@ class Decoder:
         self._embedding = machinery.load(EMBEDDING) if layout.first else {}
         self._resident = list(self._load_layers()) if resident else None
         if layout.last:
-            self._head = machinery.bind(head_block(layout.spec, machinery.load(HEAD), self._embedding))
+            self._head = machinery.bind(
+                head_block(layout.spec, machinery.load(HEAD), self._embedding)
+            )
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         spec, own, table = self._layout.spec, self._layout.vocab, self._embedding["tokens.weight"]

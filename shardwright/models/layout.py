@@ -104,7 +104,9 @@ def _split_heads(spec: ModelSpec, tp: int) -> list[tuple[range, range]]:
 
 def _mlp_unit(width: int, tp: int) -> int:
     """Cuts fall on multiples of this, which keeps quantization groups whole and rows aligned."""
-    return next(unit for unit in (128, 64, 32, 16, 8, 4, 2, 1) if width % unit == 0 and width >= unit * tp)
+    return next(
+        unit for unit in (128, 64, 32, 16, 8, 4, 2, 1) if width % unit == 0 and width >= unit * tp
+    )
 
 
 def _scaled(items: range, width: int) -> range:

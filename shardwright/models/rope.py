@@ -64,7 +64,9 @@ class Rope:
     def _yarn_band(self) -> tuple[float, float]:
         """The pairs that turn `beta_fast` and `beta_slow` times over the trained length."""
         low, high = (
-            self.dim / 2 * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
+            self.dim
+            / 2
+            * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
             for turns in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:

@@ -85,8 +85,8 @@ def _stack(name: str, slices: tuple[Slice, ...], layout: RankLayout, scheme: Sch
     group = scheme.group_within(columns)
     if group % scheme.values_per_byte:
         raise ShardwrightError(
-            f"{scheme.method} packs two columns in a byte, but this layout cuts {tensor.name} at an "
-            "odd column. Choose another parallel.tp or int8."
+            f"{scheme.method} packs two columns in a byte, but this layout cuts {tensor.name} "
+            "at an odd column. Choose another parallel.tp or int8."
         )
     return [
         Shard(name, scheme.storage, (rows, len(columns) // scheme.values_per_byte), slices),

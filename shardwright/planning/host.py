@@ -90,7 +90,12 @@ def validate(blueprint: Blueprint, device: str, resident: bool) -> Need:
     gathered = tp * logits * 2 * ITEM_BYTES[spec.dtype] * (device == "cpu")
     engine = running(blueprint, device, SCORED_TOKENS, resident) + gathered + 12 * logits
     variants = 2 + (blueprint.scheme.method != "none")
-    layer = variants * 4 * SCORED_TOKENS * (6 * spec.hidden + 3 * spec.mlp_width + 2 * spec.heads * SCORED_TOKENS)
+    layer = (
+        variants
+        * 4
+        * SCORED_TOKENS
+        * (6 * spec.hidden + 3 * spec.mlp_width + 2 * spec.heads * SCORED_TOKENS)
+    )
     reference = _torch(device) + _TRANSFORMERS + max(layer * (device == "cpu"), 12 * logits)
     return Need(max(engine, reference))
 
@@ -104,7 +109,8 @@ def engine_fits(blueprint: Blueprint, device: str, budget: int) -> bool:
     share = hardware.free_for_each(blueprint.parallel.world) - memory.CUDA_CONTEXT
     least = memory.page_range(blueprint)[0]
     return all(
-        memory.spare_gpu_bytes(blueprint, layout, share) >= least * memory.page_bytes(blueprint, layout)
+        memory.spare_gpu_bytes(blueprint, layout, share)
+        >= least * memory.page_bytes(blueprint, layout)
         for layout in rank_layouts(blueprint.spec, blueprint.parallel)
     )
 

@@ -19,7 +19,17 @@ _HOST_CACHE_SHARE = 0.25  # of the host's spare memory: unlike a GPU, it has oth
 
 def graph_sizes(most: int) -> list[int]:
     """The batch sizes that get a CUDA graph. A batch is padded to the next one."""
-    ladder = [1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 1024, 32), *range(1024, most, 256)]
+    ladder = [
+        1,
+        2,
+        4,
+        8,
+        16,
+        24,
+        *range(32, 256, 16),
+        *range(256, 1024, 32),
+        *range(1024, most, 256),
+    ]
     return [size for size in ladder if size < most] + [most]
 
 
@@ -43,13 +53,21 @@ def fixed_bytes(blueprint: Blueprint, layout: RankLayout) -> dict[str, int]:
     token = item * (4 * spec.hidden + max(up + len(layout.mlp), attention))
     dequantized = 0 if blueprint.scheme.method == "none" else item * up * spec.hidden
     # Gathering leaves the rank's own columns, all ranks' columns, and those side by side.
-    logits = layout.last * batch * item * len(layout.vocab) * (1 if parallel.tp == 1 else 1 + 2 * parallel.tp)
+    logits = (
+        layout.last
+        * batch
+        * item
+        * len(layout.vocab)
+        * (1 if parallel.tp == 1 else 1 + 2 * parallel.tp)
+    )
     graphs = len(graph_sizes(batch)) * len(layout.layers) * _GRAPH_BYTES_A_LAYER
     return {
         "weights": sum(weight_bytes(blueprint, layout).values()),
         "activations": limits.max_batch_tokens * token + dequantized,
         "logits": logits,
-        "sampler": (batch + 1) * 4 * (layout.last * spec.vocab + limits.sequence_pages + spec.head_dim),
+        "sampler": (batch + 1)
+        * 4
+        * (layout.last * spec.vocab + limits.sequence_pages + spec.head_dim),
         # The graphs have a pool of their own, for a decoding step of the largest batch.
         "graphs": graphs + batch * token + dequantized + logits + _LIBRARY_WORKSPACES,
         "communication": _NCCL_BUFFERS * (parallel.ranks > 1),
@@ -74,7 +92,7 @@ def cache_pages(blueprint: Blueprint, layout: RankLayout, free: int, on_gpu: boo
     spare = spare_gpu_bytes(blueprint, layout, free)
     if spare < least * page:
         raise ShardwrightError(
-            f"This rank needs {format_size(least * page - spare)} more GPU memory than its share of "
-            f"the {format_size(free)} that is free. Free the GPU, or see `shardwright plan`."
+            f"This rank needs {format_size(least * page - spare)} more GPU memory than its share "
+            f"of the {format_size(free)} that is free. Free the GPU, or see `shardwright plan`."
         )
     return min(spare // page, most)

@@ -15,6 +15,7 @@ from shardwright.kernels.operands import PAGE
 from shardwright.models import tensors
 from shardwright.models.config import Corrections, corrected, load_config, model_spec
 from shardwright.models.layout import Parallel, rank_layouts
+from shardwright.models.shards import rank_parts
 from shardwright.models.spec import ModelSpec
 from shardwright.pipelines.system import resources
 from shardwright.pipelines.system.errors import ShardwrightError
@@ -23,6 +24,8 @@ from shardwright.planning import host, memory
 from shardwright.quantization.scheme import choose_scheme
 
 Recipe = Mapping[str, Any]
+
+_HEADER_ENTRY_BYTES = 96
 
 
 @dataclass
@@ -60,7 +63,10 @@ def host_budget(recipe: Recipe) -> int:
 def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
     """The cost of running `stages` of a recipe on this machine, for the recipe's GPU."""
     blueprint, budget = _blueprint(recipe, spec), host_budget(recipe)
-    device, gpu = hardware.settle_device(recipe["device"]), hardware.target_gpu(recipe["gpu"], recipe["device"])
+    device, gpu = (
+        hardware.settle_device(recipe["device"]),
+        hardware.target_gpu(recipe["gpu"], recipe["device"]),
+    )
     if recipe["backend"]["name"] == "tensorrt":
         from shardwright.backends.tensorrt import library
 
@@ -70,7 +76,11 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
     result = Plan(
         tensors.parameter_count(spec),
         budget,
-        {name: size for name, size in _host_bytes(recipe, blueprint, device, budget).items() if name in stages},
+        {
+            name: size
+            for name, size in _host_bytes(recipe, blueprint, device, budget).items()
+            if name in stages
+        },
         {name: size for name, size in _disk_bytes(blueprint).items() if name in stages},
         gpu.name if gpu else None,
         components,
@@ -78,7 +88,9 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
         (pages - 1) * PAGE,
     )
     if gpu and missing and "build" in stages:
-        result.problems.append(f"A rank needs {format_size(missing)} more memory than {gpu.name} has for it.")
+        result.problems.append(
+            f"A rank needs {format_size(missing)} more memory than {gpu.name} has for it."
+        )
         result.alternatives = list(_alternatives(recipe, spec, gpu))
     if result.host_bytes > budget:
         stage = max(result.stage_host_bytes, key=result.stage_host_bytes.__getitem__)
@@ -103,7 +115,9 @@ def check_disk(result: Plan, store: Path, already_written: int = 0) -> None:
 def spec_of(recipe: Recipe) -> ModelSpec:
     """From the shape that the recipe states, else from the source's config file."""
     model = recipe["model"]
-    corrections = Corrections(model["dtype"], model["rope_theta"], model["rope_scaling"], model["vocab_size"])
+    corrections = Corrections(
+        model["dtype"], model["rope_theta"], model["rope_scaling"], model["vocab_size"]
+    )
     config = model["config"] or load_config(source.fetch_config(model["source"], model["revision"]))
     return model_spec(corrected(config, corrections), corrections)
 
@@ -111,7 +125,9 @@ def spec_of(recipe: Recipe) -> ModelSpec:
 def _blueprint(recipe: Recipe, spec: ModelSpec) -> Blueprint:
     scheme = choose_scheme(spec, **recipe["quantize"])
     limits = settle_limits(spec, recipe["limits"])
-    return Blueprint(spec, scheme, Parallel(**recipe["parallel"]), limits, recipe["memory"]["gpu_fraction"])
+    return Blueprint(
+        spec, scheme, Parallel(**recipe["parallel"]), limits, recipe["memory"]["gpu_fraction"]
+    )
 
 
 def _free_for_a_rank(recipe: Recipe, gpu: Gpu | None, parallel: Parallel) -> int | None:
@@ -130,9 +146,14 @@ def _fullest_rank(blueprint: Blueprint, free: int | None) -> tuple[dict[str, int
         for layout in rank_layouts(blueprint.spec, blueprint.parallel)
     ]
     budget = None if free is None else int(free * blueprint.gpu_fraction)
-    room = [least if budget is None else (budget - sum(fixed.values())) // page for fixed, page in ranks]
+    room = [
+        least if budget is None else (budget - sum(fixed.values())) // page for fixed, page in ranks
+    ]
     pages = min(max(min(room), least), most)
-    components = max(({**fixed, "kv_cache": pages * page} for fixed, page in ranks), key=lambda c: sum(c.values()))
+    components = max(
+        ({**fixed, "kv_cache": pages * page} for fixed, page in ranks),
+        key=lambda c: sum(c.values()),
+    )
     return components, 0 if budget is None else max(sum(components.values()) - budget, 0), pages
 
 
@@ -143,14 +164,20 @@ def _alternatives(recipe: Recipe, spec: ModelSpec, gpu: Gpu) -> Iterator[str]:
         [("quantize", "quantize", "method", method) for method in ("int8", "int4")],
         [("parallel.tp", "parallel", "tp", tp << shift) for shift in range(1, 5)],
         [("limits.kv_dtype", "limits", "kv_dtype", "int8")],
-        [("limits.max_seq_len", "limits", "max_seq_len", length >> n) for n in range(1, 8) if length >> n >= 1024],
+        [
+            ("limits.max_seq_len", "limits", "max_seq_len", length >> n)
+            for n in range(1, 8)
+            if length >> n >= 1024
+        ],
         [("limits.max_batch_size", "limits", "max_batch_size", size) for size in (64, 8)],
     ]
     for ladder in ladders:
         for name, group, key, value in ladder:
             try:
                 blueprint = _blueprint({**recipe, group: {**recipe[group], key: value}}, spec)
-                if not _fullest_rank(blueprint, _free_for_a_rank(recipe, gpu, blueprint.parallel))[1]:
+                if not _fullest_rank(blueprint, _free_for_a_rank(recipe, gpu, blueprint.parallel))[
+                    1
+                ]:
                     yield f"{name}={value}"
                     break
             except ShardwrightError:
@@ -164,23 +191,35 @@ def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) 
         "convert": host.convert(),
         "quantize": host.streaming(1),
         "shard": host.streaming(ranks),
-        "build": host.build(ranks, recipe["backend"]["name"], hardware.is_here(recipe["gpu"], recipe["device"])),
+        "build": host.build(
+            ranks, recipe["backend"]["name"], hardware.is_here(recipe["gpu"], recipe["device"])
+        ),
         "validate": host.validate(blueprint, device, resident=fits),
     }
     if fits:
-        needs["benchmark"] = host.Need(min(host.running(blueprint, device, host.SCORED_TOKENS), budget))
+        needs["benchmark"] = host.Need(
+            min(host.running(blueprint, device, host.SCORED_TOKENS), budget)
+        )
     if recipe["launcher"].get("workers") or recipe["launcher"]["_target_"].endswith("Serial"):
         most = recipe["launcher"].get("workers") or 1
-        needs = {name: replace(need, processes=min(need.processes, most)) for name, need in needs.items()}
+        needs = {
+            name: replace(need, processes=min(need.processes, most)) for name, need in needs.items()
+        }
     return {name: need.within(budget) for name, need in needs.items()}
 
 
 def _disk_bytes(blueprint: Blueprint) -> dict[str, int]:
     spec, scheme = blueprint.spec, blueprint.scheme
-    matrices = [tensor.shape(spec) for tensor in tensors.model_tensors(spec) if scheme.applies_to(tensor)]
+    matrices = [
+        tensor.shape(spec) for tensor in tensors.model_tensors(spec) if scheme.applies_to(tensor)
+    ]
     scales = sum(rows * columns // (scheme.group_size or columns) for rows, columns in matrices)
-    layouts = rank_layouts(spec, blueprint.parallel)
+    parts = [
+        part
+        for layout in rank_layouts(spec, blueprint.parallel)
+        for part in rank_parts(layout, scheme).values()
+    ]
     return {
-        "quantize": scales * tensors.ITEM_BYTES[spec.dtype],
-        "shard": sum(sum(memory.weight_bytes(blueprint, layout).values()) for layout in layouts),
+        "quantize": scales * tensors.ITEM_BYTES[spec.dtype] + len(matrices) * _HEADER_ENTRY_BYTES,
+        "shard": sum(shard.nbytes + _HEADER_ENTRY_BYTES for part in parts for shard in part),
     }

@@ -50,8 +50,12 @@ def write_scales(
 
 def _squared_error(block: Array, scales: Array, scheme: Scheme) -> tuple[float, float]:
     exact = to_float32(block)
-    error = rounding.dequantize(rounding.quantize(exact.copy(), scales, scheme), scales, scheme) - exact
-    return float(np.square(error).sum(dtype=np.float64)), float(np.square(exact).sum(dtype=np.float64))
+    error = (
+        rounding.dequantize(rounding.quantize(exact.copy(), scales, scheme), scales, scheme) - exact
+    )
+    return float(np.square(error).sum(dtype=np.float64)), float(
+        np.square(exact).sum(dtype=np.float64)
+    )
 
 
 class QuantizedCheckpoint:

@@ -11,12 +11,17 @@ _CONTEXT = 4  # tokens before the new ones, which decide such things as a leadin
 
 
 class Answer:
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None, end_ids: Set[int], streamed: bool) -> None:
+    def __init__(
+        self, sequence: Sequence, tokenizer: Tokenizer | None, end_ids: Set[int], streamed: bool
+    ) -> None:
         self.sequence, self.streamed = sequence, streamed
         self.completion = Completion()
         self._tokenizer, self._stops = tokenizer, sequence.request.stops
         self._end_ids = frozenset() if sequence.request.ignore_eos else end_ids
-        self._context, self._decoded = max(sequence.prompt_length - _CONTEXT, 0), sequence.prompt_length
+        self._context, self._decoded = (
+            max(sequence.prompt_length - _CONTEXT, 0),
+            sequence.prompt_length,
+        )
         self._sent_tokens = self._sent_text = 0
 
     def add(self, token: int, logprob: float) -> None:
@@ -68,5 +73,10 @@ class Answer:
 
     def _held(self) -> int:
         text = self.completion.text
-        sizes = (n for stop in self._stops for n in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:n]))
+        sizes = (
+            n
+            for stop in self._stops
+            for n in range(1, min(len(stop), len(text) + 1))
+            if text.endswith(stop[:n])
+        )
         return max(sizes, default=0)

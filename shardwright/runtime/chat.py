@@ -20,17 +20,21 @@ def render(folder: Path, messages: Sequence[Mapping[str, Any]]) -> str:
     if (folder / "chat_template.jinja").exists():
         template = files.read_text(folder / "chat_template.jinja", files.MAX_JSON_BYTES)
     if isinstance(template, list):
-        template = next((named["template"] for named in template if named["name"] == "default"), None)
+        template = next(
+            (named["template"] for named in template if named["name"] == "default"), None
+        )
     if not template:
         raise ShardwrightError("This model has no chat template. Give it a plain prompt.")
-    specials = {
+    specials: dict[str, Any] = {
         name: token["content"] if isinstance(token, dict) else token
         for name, token in settings.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
     conversation = [dict(message) for message in messages]
     try:
-        rendered = render_jinja_template([conversation], chat_template=template, add_generation_prompt=True, **specials)
+        rendered = render_jinja_template(
+            [conversation], chat_template=template, add_generation_prompt=True, **specials
+        )
     except TemplateError as error:
         raise ShardwrightError(f"The chat template refused these messages: {error}") from None
     return str(rendered[0][0])

@@ -73,8 +73,10 @@ class NcclCollectives(Collectives):
 
     def __init__(self, rank: int, parallel: Parallel, meeting: Path, device: torch.device) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        store = distributed.FileStore(str(meeting), parallel.world)
-        distributed.init_process_group("nccl", store=store, rank=rank, world_size=parallel.world, device_id=device)
+        address = meeting.as_uri()
+        distributed.init_process_group(
+            "nccl", init_method=address, rank=rank, world_size=parallel.world, device_id=device
+        )
         self._rank, self._tp = rank, parallel.tp
         self._stage, _ = distributed.new_subgroups(parallel.tp)
 

@@ -45,7 +45,9 @@ class Engine:
         """
         folder = Path(path)
         manifest = engines.open_manifest(folder)
-        options = Options(hardware.settle_device(device or manifest.target.device), cache_pages, resident)
+        options = Options(
+            hardware.settle_device(device or manifest.target.device), cache_pages, resident
+        )
         if manifest.parallel.world == 1:
             from shardwright.runtime.worker import LocalExecutor
 
@@ -58,11 +60,17 @@ class Engine:
         self.manifest, self.readiness = manifest, executor.readiness
         self.tokenizer = load_tokenizer(folder / engines.TOKENIZER, manifest.tokenizer)
         self._folder, self._executor, self._closed = folder, executor, False
-        self._end_ids = {*manifest.tokenizer.end_ids, *(self.tokenizer.end_ids if self.tokenizer else ())}
+        self._end_ids = {
+            *manifest.tokenizer.end_ids,
+            *(self.tokenizer.end_ids if self.tokenizer else ()),
+        }
         rope, parallel = manifest.spec.rope, manifest.parallel
         self._frequencies = lru_cache(256)(rope.frequencies if rope else lambda length: ())
         self._longest = min(manifest.limits.max_seq_len, (self.readiness.pages - 1) * PAGE)
-        self._schedulers = [Scheduler(manifest.limits, self.readiness.pages, parallel.pp) for _ in range(parallel.dp)]
+        self._schedulers = [
+            Scheduler(manifest.limits, self.readiness.pages, parallel.pp)
+            for _ in range(parallel.dp)
+        ]
         self._in_flight: list[deque[list[Sequence]]] = [deque() for _ in range(parallel.dp)]
         self._depth = max(parallel.pp, 1 + self.readiness.runs_ahead)
         self._answers: dict[Sequence, Answer] = {}
@@ -71,7 +79,9 @@ class Engine:
     def generate(self, prompts: str | Request, **settings: Any) -> Completion: ...
     @overload
     def generate(self, prompts: Iterable[Prompt], **settings: Any) -> list[Completion]: ...
-    def generate(self, prompts: Prompt | Iterable[Prompt], **settings: Any) -> Completion | list[Completion]:
+    def generate(
+        self, prompts: str | Request | Iterable[Prompt], **settings: Any
+    ) -> Completion | list[Completion]:
         """Answer one prompt, or many at once and in order. `settings` are fields of Request.
 
         One prompt that is refused raises. One among many gets the finish reason "error".
@@ -127,7 +137,9 @@ class Engine:
         tokens = self._tokens(request.prompt, room=1)
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
         final = min(len(tokens) + request.max_tokens, self._longest)
-        sequence = Sequence(replace(request, seed=seed), tokens, len(tokens), final, self._frequencies(final))
+        sequence = Sequence(
+            replace(request, seed=seed), tokens, len(tokens), final, self._frequencies(final)
+        )
         min(self._schedulers, key=len).waiting.append(sequence)
         answer = self._answers[sequence] = Answer(sequence, self.tokenizer, self._end_ids, streamed)
         return answer
@@ -162,7 +174,14 @@ class Engine:
             self.step()
         tokens = self._tokens(prompt, room=0)
         length, scheduler = len(tokens), self._schedulers[0]
-        sequence = Sequence(Request([], temperature=0, seed=0), tokens, length, length, self._frequencies(length), decoded)
+        sequence = Sequence(
+            Request([], temperature=0, seed=0),
+            tokens,
+            length,
+            length,
+            self._frequencies(length),
+            decoded,
+        )
         scheduler.waiting.append(sequence)
         try:
             while sequence.scheduled < length or any(self._in_flight):
@@ -190,7 +209,9 @@ class Engine:
         if self._closed:
             raise ShardwrightError("The engine is closed. Load it again.")
         try:
-            for replica, (scheduler, flying) in enumerate(zip(self._schedulers, self._in_flight, strict=True)):
+            for replica, (scheduler, flying) in enumerate(
+                zip(self._schedulers, self._in_flight, strict=True)
+            ):
                 while len(flying) < self._depth and (planned := scheduler.next_step()):
                     self._executor.submit(replica, planned[0])
                     flying.append(planned[1])
@@ -203,7 +224,9 @@ class Engine:
         return self._in_flight[replica].popleft(), result
 
     def _tokens(self, prompt: str | list[int], room: int) -> list[int]:
-        tokens = self._require_tokenizer().encode(prompt) if isinstance(prompt, str) else list(prompt)
+        tokens = (
+            self._require_tokenizer().encode(prompt) if isinstance(prompt, str) else list(prompt)
+        )
         if not tokens:
             raise ShardwrightError("The prompt is empty.")
         if len(tokens) + room > self._longest:
@@ -212,7 +235,9 @@ class Engine:
                 "the answer. Shorten it, or build with a larger limits.max_seq_len."
             )
         if min(tokens) < 0 or max(tokens) >= self.manifest.spec.vocab:
-            raise ShardwrightError(f"The prompt has a token id outside the vocabulary of {self.manifest.spec.vocab}.")
+            raise ShardwrightError(
+                f"The prompt has a token id outside the vocabulary of {self.manifest.spec.vocab}."
+            )
         return tokens
 
     def _require_tokenizer(self) -> Tokenizer:
@@ -227,4 +252,6 @@ class Engine:
 def _request(prompt: Prompt, settings: Mapping[str, Any]) -> Request:
     if isinstance(prompt, int):
         raise ShardwrightError("Give token ids as [[1, 2, 3]] or as Request([1, 2, 3]).")
-    return replace(prompt, **settings) if isinstance(prompt, Request) else Request(prompt, **settings)
+    return (
+        replace(prompt, **settings) if isinstance(prompt, Request) else Request(prompt, **settings)
+    )

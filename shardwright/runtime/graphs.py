@@ -16,7 +16,9 @@ Outputs = tuple[Tensor, Tensor | None]
 
 
 class DecodeGraphs:
-    def __init__(self, decode: Callable[[Tensor], Outputs], spare_slot: int, device: torch.device) -> None:
+    def __init__(
+        self, decode: Callable[[Tensor], Outputs], spare_slot: int, device: torch.device
+    ) -> None:
         """`decode` takes [4, size] tokens, and returns its result and the logits behind it."""
         self._padding = np.array([[0], [0], [spare_slot], [0]], np.int32)
         self._sizes = graph_sizes(spare_slot)
@@ -25,12 +27,19 @@ class DecodeGraphs:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for size in reversed(self._sizes):  # smaller graphs then fit in the largest's memory
-                tokens, graph = torch.from_numpy(self._padding.repeat(size, 1)).to(device), torch.cuda.CUDAGraph()
+                tokens, graph = (
+                    torch.from_numpy(self._padding.repeat(size, 1)).to(device),
+                    torch.cuda.CUDAGraph(),
+                )
                 decode(tokens)  # compiles, and lets the libraries set up, outside the capture
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 result, logits = decode(tokens)
                 graph.capture_end()
-                self._graphs[size] = graph, tokens, (result, logits if size <= _LOGITS_KEPT_UP_TO else None)
+                self._graphs[size] = (
+                    graph,
+                    tokens,
+                    (result, logits if size <= _LOGITS_KEPT_UP_TO else None),
+                )
                 del logits
         torch.cuda.synchronize()
         torch.cuda.empty_cache()

@@ -75,7 +75,9 @@ def _load_on_gpu(path: Path, device: torch.device) -> Part:
     tensors = {}
     with path.open("rb", buffering=0) as file:
         for name, stored in safetensors.read_header(path).items():
-            tensors[name] = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device=device)
+            tensors[name] = torch.empty(
+                stored.shape, dtype=getattr(torch, stored.dtype), device=device
+            )
             file.seek(stored.offset)
             for chunk in tensors[name].view(-1).view(torch.uint8).split(_STAGING_BYTES):
                 staging = torch.empty(len(chunk), dtype=torch.uint8, pin_memory=True)

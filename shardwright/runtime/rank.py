@@ -15,7 +15,7 @@ from shardwright import engines
 from shardwright.kernels.transfer import Download
 from shardwright.pipelines.system import files, mpi
 from shardwright.pipelines.system.errors import ShardwrightError, describe
-from shardwright.pipelines.system.processes import die_with_parent
+from shardwright.pipelines.system.processes import become_worker
 from shardwright.runtime.collectives import Collectives, MpiCollectives, NcclCollectives
 from shardwright.runtime.ranks import Launch
 from shardwright.runtime.step import Step
@@ -45,12 +45,18 @@ def _start(launch: Launch) -> tuple[int, Worker]:
     seat = Seat.take(launch.options.device, world.rank, parallel.world)
     world.Barrier()  # all have measured the free memory before any takes some
     collectives: Collectives
-    if seat.device.type == "cuda" and parallel.ranks > 1 and torch.cuda.device_count() >= parallel.world:
+    if (
+        seat.device.type == "cuda"
+        and parallel.ranks > 1
+        and torch.cuda.device_count() >= parallel.world
+    ):
         collectives = NcclCollectives(world.rank, parallel, launch.meeting, seat.device)
     else:
         collectives = MpiCollectives(world, parallel)
     rank = world.rank % parallel.ranks
-    return world.rank, Worker(engines.rank_folder(launch.engine, rank), manifest, rank, seat, collectives, launch.options)
+    return world.rank, Worker(
+        engines.rank_folder(launch.engine, rank), manifest, rank, seat, collectives, launch.options
+    )
 
 
 def _receive(connection: Connection, steps: queue.SimpleQueue[Step]) -> None:
@@ -79,5 +85,5 @@ def _fail(connection: Connection, error: BaseException) -> NoReturn:
 
 
 if __name__ == "__main__":
-    die_with_parent()
+    become_worker()
     main(files.read_json(Path(sys.argv[1]), Launch))

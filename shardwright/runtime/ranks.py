@@ -60,20 +60,28 @@ class MpiExecutor:
 
     def _start(self, engine: Path, options: Options) -> list[Connection]:
         # Only our user can enter this folder, so only our ranks can reach the socket in it.
-        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardwright-")))
+        folder = Path(
+            self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardwright-"))
+        )
         launch = Launch(engine.resolve(), options, str(folder / "socket"), folder / "meeting")
         files.write_json(folder / "launch.json", launch)
         world, self._log = self._parallel.world, folder / "ranks.log"
         threads = max(1, resources.cores() // world)
-        command = processes.python_command("shardwright.runtime.rank", str(folder / "launch.json"), threads=threads)
-        with socket.create_server(launch.address, family=socket.AF_UNIX, backlog=world) as server:  # type: ignore[arg-type]
+        command = processes.python_command(
+            "shardwright.runtime.rank", str(folder / "launch.json"), threads=threads
+        )
+        with socket.create_server(launch.address, family=socket.AF_UNIX, backlog=world) as server:
             server.settimeout(0.1)
-            self._process = processes.start(mpi.launch(command, world), self._log, tied_to_thread=False)
+            self._process = processes.start(
+                mpi.launch(command, world), self._log, tied_to_thread=False
+            )
             self._cleanup.callback(_stop, self._process, self._log)
             connections: list[Connection] = []
             while len(connections) < world:
                 try:
-                    connections.append(self._cleanup.enter_context(Connection(server.accept()[0].detach())))
+                    connections.append(
+                        self._cleanup.enter_context(Connection(server.accept()[0].detach()))
+                    )
                 except TimeoutError:
                     if self._process.poll() is not None:
                         raise self._failure(connections) from None

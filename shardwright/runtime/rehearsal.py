@@ -32,11 +32,15 @@ def compile_kernels(manifest: Manifest, rank: int, folder: Path, scratch: Path) 
             self._made: dict[tuple[str, tuple[int, ...]], Tensor] = {}
 
         def load(self, part: str) -> Part:
-            return {shard.name: self._zeros(shard.dtype, shard.shape) for shard in self._parts[part]}
+            return {
+                shard.name: self._zeros(shard.dtype, shard.shape) for shard in self._parts[part]
+            }
 
         def _zeros(self, dtype: str, shape: tuple[int, ...]) -> Tensor:
             if (dtype, shape) not in self._made:
-                self._made[dtype, shape] = torch.zeros(shape, dtype=getattr(torch, dtype), device=self._device)
+                self._made[dtype, shape] = torch.zeros(
+                    shape, dtype=getattr(torch, dtype), device=self._device
+                )
             return self._made[dtype, shape]
 
     seat = Seat.take("cuda", rank, manifest.parallel.ranks)

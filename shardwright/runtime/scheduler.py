@@ -38,7 +38,11 @@ class Sequence:
         names = self.page_names
         for start in range(len(names) * PAGE, count * PAGE, PAGE):
             before = names[-1] if names else array("d", self.frequencies).tobytes()
-            names.append(xxhash.xxh3_128_digest(before + array("i", self.tokens[start : start + PAGE]).tobytes()))
+            names.append(
+                xxhash.xxh3_128_digest(
+                    before + array("i", self.tokens[start : start + PAGE]).tobytes()
+                )
+            )
         return names[:count]
 
 
@@ -127,9 +131,13 @@ class Scheduler:
         self._table[sequence.slot, : len(sequence.pages)] = sequence.pages
         seen = sequence.tokens if request.penalised else []
         prompt, output = seen[: sequence.prompt_length], seen[sequence.prompt_length :]
-        return Admission(sequence.slot, replace(request, prompt=prompt), output, sequence.frequencies, reused)
+        return Admission(
+            sequence.slot, replace(request, prompt=prompt), output, sequence.frequencies, reused
+        )
 
-    def _step(self, work: list[tuple[Sequence, int]], admissions: list[Admission]) -> tuple[Step, list[Sequence]]:
+    def _step(
+        self, work: list[tuple[Sequence, int]], admissions: list[Admission]
+    ) -> tuple[Step, list[Sequence]]:
         work.sort(key=lambda item: item[1] > 1)
         ids: list[int] = []
         spans, sampled, scoring = [], [], work[0][0].scored_singly is not None

@@ -36,12 +36,16 @@ class Slots:
 
     def admit(self, admissions: list[Admission]) -> None:
         slots = self._upload([new.slot for new in admissions], np.int64)
-        self.sampler.settings[slots] = self._upload([_settings(new.request) for new in admissions], np.float32)
+        self.sampler.settings[slots] = self._upload(
+            [_settings(new.request) for new in admissions], np.float32
+        )
         self.sampler.seeds[slots] = self._upload([new.request.seed for new in admissions], np.int64)
         self._frequencies[slots] = self._upload([new.frequencies for new in admissions], np.float32)
         for new in admissions:
             if new.reused_pages:
-                self._table[new.slot, : len(new.reused_pages)] = self._upload(new.reused_pages, np.int32)
+                self._table[new.slot, : len(new.reused_pages)] = self._upload(
+                    new.reused_pages, np.int32
+                )
             if new.request.penalised and self._samples:
                 counts = self.sampler.counts[new.slot].zero_()
                 counts.index_fill_(0, self._upload(new.request.prompt, np.int64), 1)
@@ -52,9 +56,18 @@ class Slots:
         """Note a step's pages in the table. Returns its token ids and its batch."""
         ids, positions, slots, pages = tokens
         self._table[slots, positions // PAGE] = pages
-        batch = Batch(positions, slots, torch.add(positions % PAGE, pages, alpha=PAGE), self._table, singles, spans)
+        batch = Batch(
+            positions,
+            slots,
+            torch.add(positions % PAGE, pages, alpha=PAGE),
+            self._table,
+            singles,
+            spans,
+        )
         if self._rope:
-            batch.rotation = position_effects.rotation(self._rope, self._frequencies.index_select(0, slots), positions)
+            batch.rotation = position_effects.rotation(
+                self._rope, self._frequencies.index_select(0, slots), positions
+            )
             batch.query_scales = position_effects.query_scales(self._rope, positions)
         return ids.where(ids >= 0, self.sampler.last_tokens.index_select(0, slots)), batch
 

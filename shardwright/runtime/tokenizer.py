@@ -46,11 +46,12 @@ def load_tokenizer(folder: Path, spec: TokenizerSpec) -> Tokenizer | None:
             case "sentencepiece":
                 return _SentencePiece(folder / "tokenizer.model", spec.add_bos)
             case "llama3":
-                ends = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+                ends = ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"]
                 return _Tiktoken(folder / "tokenizer.model", r"\p{N}{1,3}", _LLAMA3_SPECIALS, ends)
             case "qwen":
-                ends = tuple(_QWEN_SPECIALS)
-                return _Tiktoken(folder / "qwen.tiktoken", r"\p{N}", _QWEN_SPECIALS, ends)
+                return _Tiktoken(
+                    folder / "qwen.tiktoken", r"\p{N}", _QWEN_SPECIALS, [*_QWEN_SPECIALS]
+                )
             case None:
                 return None
     except Exception as error:  # these libraries raise bare Exceptions and RuntimeErrors
@@ -62,10 +63,14 @@ class _Tokenizers(Tokenizer):
         import tokenizers
 
         if spec.kind == "gpt2":
-            self._inner = tokenizers.ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
+            self._inner = tokenizers.ByteLevelBPETokenizer(
+                str(folder / "vocab.json"), str(folder / "merges.txt")
+            )
             self._inner.add_special_tokens(["<|endoftext|>"])
         else:
-            self._inner = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
+            self._inner = tokenizers.Tokenizer.from_str(
+                (folder / "tokenizer.json").read_text("utf-8-sig")
+            )
         self._inner.no_truncation()
         self._inner.no_padding()
 
@@ -83,12 +88,16 @@ class _SentencePiece(Tokenizer):
         self._inner = inner = sentencepiece.SentencePieceProcessor(model_file=str(path))
         self._start = [inner.bos_id()] if add_bos and inner.bos_id() >= 0 else []
         self.end_ids = (inner.eos_id(),)
-        self._controls = {inner.id_to_piece(n): n for n in (inner.bos_id(), inner.eos_id()) if n >= 0}
+        self._controls = {
+            inner.id_to_piece(n): n for n in (inner.bos_id(), inner.eos_id()) if n >= 0
+        }
 
     def encode(self, text: str, bare: bool = False) -> list[int]:
         tokens = [] if bare else list(self._start)
         for piece in re.split(f"({'|'.join(map(re.escape, self._controls)) or '$^'})", text):
-            tokens += [self._controls[piece]] if piece in self._controls else self._inner.encode(piece)
+            tokens += (
+                [self._controls[piece]] if piece in self._controls else self._inner.encode(piece)
+            )
         return tokens
 
     def decode(self, tokens: list[int]) -> str:
@@ -96,14 +105,16 @@ class _SentencePiece(Tokenizer):
 
 
 class _Tiktoken(Tokenizer):
-    def __init__(self, path: Path, digits: str, specials: dict[str, int], ends: tuple[str, ...]) -> None:
+    def __init__(self, path: Path, digits: str, specials: dict[str, int], ends: list[str]) -> None:
         import tiktoken
 
         lines = map(bytes.split, path.read_bytes().splitlines())
         ranks = {base64.b64decode(line[0]): int(line[1]) for line in lines if line}
         ids = {name: len(ranks) + offset for name, offset in specials.items()}
         pattern = _WORDS.replace("DIGITS", digits)
-        self._inner = tiktoken.Encoding(path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=ids)
+        self._inner = tiktoken.Encoding(
+            path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=ids
+        )
         self._ordinary = len(ranks)
         self._start = [ids[name] for name in ids if name == "<|begin_of_text|>"]
         self.end_ids = tuple(ids[name] for name in ends)

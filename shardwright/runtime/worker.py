@@ -46,7 +46,14 @@ class Seat:
 class Worker:
     @torch.inference_mode()
     def __init__(
-        self, folder: Path, manifest: Manifest, rank: int, seat: Seat, collectives: Collectives, options: Options, machinery_type: type[RankMachinery] = RankMachinery
+        self,
+        folder: Path,
+        manifest: Manifest,
+        rank: int,
+        seat: Seat,
+        collectives: Collectives,
+        options: Options,
+        machinery_type: type[RankMachinery] = RankMachinery,
     ) -> None:
         self.layout = layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
         self._device, self._collectives = seat.device, collectives
@@ -103,7 +110,9 @@ class Worker:
             return torch.empty(0, 2)
         last_rows = upload(torch.from_numpy(ends[step.sampled] - 1), self._device)
         _, positions, slots, _ = tokens[:, last_rows].contiguous()
-        return self._sample(self._decoder.logits(hidden[last_rows]), slots, positions, self._slots.sampler)
+        return self._sample(
+            self._decoder.logits(hidden[last_rows]), slots, positions, self._slots.sampler
+        )
 
     def _decode(self, tokens: Tensor) -> Outputs:
         """A step of single tokens, with nothing in it that depends on the host."""
@@ -115,7 +124,11 @@ class Worker:
 
     def _forward(self, tokens: Tensor, singles: int, spans: list[Span]) -> tuple[Tensor, Batch]:
         ids, batch = self._slots.place(tokens, singles, spans)
-        hidden = self._decoder.embed(ids, batch.positions) if self.layout.first else self._handover[: len(ids)]
+        hidden = (
+            self._decoder.embed(ids, batch.positions)
+            if self.layout.first
+            else self._handover[: len(ids)]
+        )
         return self._decoder.run_layers(hidden, batch), batch
 
 
@@ -123,7 +136,14 @@ class LocalExecutor:
     """An engine of one rank runs in the caller's process, with no MPI."""
 
     def __init__(self, engine: Path, manifest: Manifest, options: Options) -> None:
-        self._worker = Worker(engines.rank_folder(engine, 0), manifest, 0, Seat.take(options.device, 0, 1), Collectives(), options)
+        self._worker = Worker(
+            engines.rank_folder(engine, 0),
+            manifest,
+            0,
+            Seat.take(options.device, 0, 1),
+            Collectives(),
+            options,
+        )
         self._answers: deque[Download] = deque()
         self.readiness = self._worker.readiness
 

@@ -64,19 +64,31 @@ def validate(
         reason = why_plans_cannot_run(manifest.target, device)
         metrics["plans_executed"] = reason is None
         if reason:
-            metrics["note"] = f"The TensorRT plans were not executed ({reason}). ONNX Runtime ran their graphs."
+            metrics["note"] = (
+                f"The TensorRT plans were not executed ({reason}). ONNX Runtime ran their graphs."
+            )
     _gate(metrics, settings)
     return metrics
 
 
 def _spool_logits(
-    folder: Path, windows: Array, spool: Path, device: str, resident: bool, advance: Callable[[float], None]
+    folder: Path,
+    windows: Array,
+    spool: Path,
+    device: str,
+    resident: bool,
+    advance: Callable[[float], None],
 ) -> None:
-    """The logits wait on disk, so that the engine and the reference are never in memory together."""
+    """The logits wait on disk, so the engine and the reference are never in memory together."""
     pages = math.ceil(windows.shape[1] / PAGE) + 1
-    with Engine.load(folder, device=device, cache_pages=pages, resident=resident) as engine, spool.open("wb") as file:
+    with (
+        Engine.load(folder, device=device, cache_pages=pages, resident=resident) as engine,
+        spool.open("wb") as file,
+    ):
         for window in windows.tolist():
-            for logits in engine.logits(window, decoded=min(_DECODED if resident else 1, len(window) - 1)):
+            for logits in engine.logits(
+                window, decoded=min(_DECODED if resident else 1, len(window) - 1)
+            ):
                 if not np.isfinite(logits).all():
                     raise ShardwrightError(
                         "The engine's logits are not finite. If model.dtype is float16, the "
@@ -101,7 +113,9 @@ def _compare(
 
     spec, length = manifest.spec, windows.shape[1]
     cache_dtype = manifest.limits.cache_dtype(spec)
-    changed = manifest.scheme.method != "none" or any(v.dtype != spec.dtype for v in source.checkpoint.views.values())
+    changed = manifest.scheme.method != "none" or any(
+        v.dtype != spec.dtype for v in source.checkpoint.views.values()
+    )
     rounds = manifest.scheme.quantizes_activations or cache_dtype != "float32"
     roles = [Variant(False, False), Variant(changed, False), Variant(changed, rounds)]
     variants = list(dict.fromkeys(roles))
@@ -112,11 +126,15 @@ def _compare(
         for group in ids.split(_WINDOWS_AT_ONCE[device]):
             hidden = reference.hidden_states(group).flatten(1, 2)
             following = torch.nn.functional.pad(group[:, 1:], (0, 1), value=-1).flatten().to(device)
-            for states, targets in zip(hidden.split(chunk, dim=1), following.split(chunk), strict=True):
+            for states, targets in zip(
+                hidden.split(chunk, dim=1), following.split(chunk), strict=True
+            ):
                 logits = reference.logits(states)
                 engine = np.fromfile(file, np.float32, logits[0].numel()).reshape(len(targets), -1)
                 floats, exact, rounded = (logits[variants.index(role)] for role in roles)
-                totals.update(score(torch.from_numpy(engine).to(device), floats, exact, rounded, targets))
+                totals.update(
+                    score(torch.from_numpy(engine).to(device), floats, exact, rounded, targets)
+                )
     return dict(totals), reference.name
 
 

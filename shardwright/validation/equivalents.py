@@ -40,12 +40,17 @@ def llama_config(spec: ModelSpec, length: int) -> dict[str, Any]:
     if (rope := spec.rope) is None:
         return config
     fields, trained = asdict(rope), rope.original_max_position_embeddings
-    parameters = {key: fields[key] for key in ("rope_type", "rope_theta", *_ROPE_KEYS.get(rope.rope_type, ()))}
+    parameters = {
+        key: fields[key] for key in ("rope_type", "rope_theta", *_ROPE_KEYS.get(rope.rope_type, ()))
+    }
     if rope.rope_type in ("llama3", "yarn", "longrope"):
         parameters["original_max_position_embeddings"] = trained
     if rope.rope_type == "qwen_ntk":
         alpha = max(2 ** math.ceil(math.log2(length / trained) + 1) - 1, 1)
-        parameters = {"rope_type": "default", "rope_theta": rope.rope_theta * alpha ** (rope.dim / (rope.dim - 2))}
+        parameters = {
+            "rope_type": "default",
+            "rope_theta": rope.rope_theta * alpha ** (rope.dim / (rope.dim - 2)),
+        }
     return config | {"rope_parameters": parameters}
 
 
@@ -53,7 +58,9 @@ def adapt(model: Any, spec: ModelSpec, length: int, device: torch.device) -> dic
     """Add what Llama lacks. Returns further arguments for its forward pass."""
     positions = torch.arange(length, device=device)
     if spec.rope and spec.rope.logn:
-        growth = ((positions + 1).log() / math.log(spec.rope.original_max_position_embeddings)).clamp(min=1)
+        growth = (
+            (positions + 1).log() / math.log(spec.rope.original_max_position_embeddings)
+        ).clamp(min=1)
 
         def grow(module: nn.Module, inputs: Any, queries: Tensor) -> Tensor:
             return queries * growth[:, None]

@@ -52,7 +52,12 @@ class Reference:
         device: torch.device,
         advance: Callable[[float], None],
     ) -> None:
-        self._source, self._variants, self._device, self._advance = source, variants, device, advance
+        self._source, self._variants, self._device, self._advance = (
+            source,
+            variants,
+            device,
+            advance,
+        )
         spec, config = source.checkpoint.spec, source.checkpoint.config
         self._dtype, self._cache_dtype = getattr(torch, spec.dtype), getattr(torch, cache_dtype)
         own_config = family_of(config).transformers_config
@@ -68,7 +73,7 @@ class Reference:
         """[variants, windows, tokens, hidden], after the last norm."""
         ids = windows.to(self._device).repeat(len(self._variants), 1)
         hidden: Tensor = self._model.base_model(input_ids=ids, use_cache=False, **self._extras)[0]
-        return hidden.unflatten(0, (len(self._variants), -1))
+        return hidden.view(len(self._variants), *windows.shape, -1)
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Tensor:
@@ -85,7 +90,10 @@ class Reference:
                 name, places = view.name, reading.stored_rows(view, rows)
             else:
                 module = "<tokens>" if tensor.module == "tokens" else llama.NAMES[tensor.module]
-                name, places = f"{str(module).format(tensor.layer)}.{tensor.kind}", np.arange(len(rows))
+                name, places = (
+                    f"{str(module).format(tensor.layer)}.{tensor.kind}",
+                    np.arange(len(rows)),
+                )
             pieces[name].append(_Piece(tensor, view, torch.from_numpy(places).to(self._device)))
         return pieces
 
@@ -97,11 +105,16 @@ class Reference:
                 self._model.set_submodule(full_name, type(module)(module.config).to(self._device))
             if not isinstance(getattr(module, "weight", None), Tensor):
                 continue
-            weights, bias = pieces.pop(f"{name}.weight"), self._vector(pieces.pop(f"{name}.bias", []))
+            weights, bias = (
+                pieces.pop(f"{name}.weight"),
+                self._vector(pieces.pop(f"{name}.bias", [])),
+            )
             if isinstance(module, nn.Embedding):
-                module.forward = lambda ids, piece=weights[0]: self._look_up(ids, piece)  # type: ignore[method-assign,misc,assignment]
+                module.forward = lambda ids, piece=weights[0]: self._look_up(ids, piece)  # type: ignore[method-assign,misc]
             elif module.weight.ndim == 2:
-                module.forward = lambda x, weights=weights, bias=bias: self._multiply(x, weights, bias)
+                module.forward = lambda x, weights=weights, bias=bias: self._multiply(
+                    x, weights, bias
+                )
             else:
                 module.weight = self._vector(weights)
                 if bias is not None:
@@ -119,18 +132,25 @@ class Reference:
 
     def _look_up(self, ids: Tensor, piece: _Piece) -> Tensor:
         distinct, where = ids.unique(return_inverse=True)
-        return torch.cat([self._read(piece, range(row, row + 1)) for row in distinct.tolist()])[where]
+        return torch.cat([self._read(piece, range(row, row + 1)) for row in distinct.tolist()])[
+            where
+        ]
 
     def _multiply(self, x: Tensor, pieces: list[_Piece], bias: Tensor | None) -> Tensor:
         stacked = x.reshape(len(self._variants), -1, x.shape[-1])
         y = x.new_empty(*stacked.shape[:2], sum(len(piece.places) for piece in pieces))
         for piece in pieces:
             quantized = self._source.scheme.applies_to(piece.tensor)
-            inputs = [self._input(part, variant, quantized) for part, variant in zip(stacked, self._variants, strict=True)]
+            inputs = [
+                self._input(part, variant, quantized)
+                for part, variant in zip(stacked, self._variants, strict=True)
+            ]
             for rows, exact, engine in self._blocks(piece, quantized):
                 places = piece.places[rows.start : rows.stop]
                 for number, variant in enumerate(self._variants):
-                    y[number].index_copy_(1, places, inputs[number] @ (engine if variant.quantized else exact).T)
+                    y[number].index_copy_(
+                        1, places, inputs[number] @ (engine if variant.quantized else exact).T
+                    )
                 self._advance(exact.numel() * stacked.shape[1])
         if bias is not None:
             y += bias
@@ -144,14 +164,20 @@ class Reference:
         for rows in reading.row_blocks(range(len(piece.places)), piece.view.shape[1], size):
             exact = engine = self._read(piece, rows)
             if quantized:
-                engine = torch.from_numpy(self._source.dequantized(piece.tensor, rows)).to(self._device)
+                engine = torch.from_numpy(self._source.dequantized(piece.tensor, rows)).to(
+                    self._device
+                )
             elif piece.view.dtype != self._source.checkpoint.spec.dtype:
                 engine = exact.to(self._dtype).float()
             yield rows, exact, engine
 
     def _read(self, piece: _Piece, rows: range) -> Tensor:
         block = torch.from_numpy(reading.read(piece.view, rows))
-        return (block.view(torch.bfloat16) if block.dtype == torch.uint16 else block).to(self._device).float()
+        return (
+            (block.view(torch.bfloat16) if block.dtype == torch.uint16 else block)
+            .to(self._device)
+            .float()
+        )
 
     def _input(self, x: Tensor, variant: Variant, quantized: bool) -> Tensor:
         if not variant.rounded:
@@ -172,14 +198,22 @@ class Reference:
             for piece in pieces:
                 if variant.rounded and piece.tensor.module in ("k", "v"):
                     heads = part[:, piece.places].reshape(-1, size)
-                    part[:, piece.places] = dequantize(*round_rows(heads, self._cache_dtype)).view(len(part), -1)
+                    part[:, piece.places] = dequantize(*round_rows(heads, self._cache_dtype)).view(
+                        len(part), -1
+                    )
 
 
 def _empty_model(settings: dict[str, Any]) -> Any:
     """Only classes that ship with transformers are used, and only plain attention."""
     ignored = ("auto_map", "architectures", "dtype", "torch_dtype", "pad_token_id")
-    kept = {key: value for key, value in settings.items() if key not in ignored and not key.startswith("_") and "implementation" not in key}
+    kept = {
+        key: value
+        for key, value in settings.items()
+        if key not in ignored and not key.startswith("_") and "implementation" not in key
+    }
     config = transformers.AutoConfig.for_model(**kept, pad_token_id=None)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")  # type: ignore[no-untyped-call]
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, trust_remote_code=False, attn_implementation="eager"
+        )  # type: ignore[no-untyped-call]
     return model.eval()

@@ -16,7 +16,9 @@ _CHARACTERS_A_TOKEN = 32  # far above any tokenizer's average, so the rest need 
 _SHORTEST = 2
 
 
-def windows(tokenizer: Tokenizer | None, text: Path | None, vocab: int, length: int, count: int) -> Array:
+def windows(
+    tokenizer: Tokenizer | None, text: Path | None, vocab: int, length: int, count: int
+) -> Array:
     """[windows, tokens]: the first whole windows of the text, or with no tokenizer seeded ids."""
     if tokenizer is None:
         if text:

@@ -5,7 +5,9 @@ from torch import Tensor
 
 
 @torch.inference_mode()
-def score(engine: Tensor, floats: Tensor, exact: Tensor, rounded: Tensor, targets: Tensor) -> dict[str, float]:
+def score(
+    engine: Tensor, floats: Tensor, exact: Tensor, rounded: Tensor, targets: Tensor
+) -> dict[str, float]:
     """All are [tokens, vocabulary] but `targets`, the next tokens, which is -1 where none follows.
 
     `floats` comes from the source's weights, `exact` from the engine's, and `rounded` from the
@@ -15,7 +17,9 @@ def score(engine: Tensor, floats: Tensor, exact: Tensor, rounded: Tensor, target
     spread = exact.var(-1).clamp(min=1e-20)
     sums = {
         "loss": torch.nn.functional.nll_loss(ours, targets, ignore_index=-1, reduction="sum"),
-        "reference_loss": torch.nn.functional.nll_loss(theirs, targets, ignore_index=-1, reduction="sum"),
+        "reference_loss": torch.nn.functional.nll_loss(
+            theirs, targets, ignore_index=-1, reduction="sum"
+        ),
         "kl": (theirs - ours).mul_(theirs.exp()).sum(),
         "agreeing": (engine.argmax(-1) == floats.argmax(-1)).sum(),
         # Relative to the logits' own spread, so that a flat distribution cannot hide a fault.

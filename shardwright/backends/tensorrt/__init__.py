@@ -1,1 +1,1 @@
-"""The TensorRT backend: each distinct dense block becomes a plan that takes its weights as inputs."""
+"""TensorRT: each distinct dense block becomes a plan that takes its weights as inputs."""

@@ -14,7 +14,12 @@ from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
 from shardwright.pipelines.system.errors import ShardwrightError
 
 
-def build_plans(manifest: Manifest, rank: int, folder: Path, progress: Callable[[float], Callable[[float], None]]) -> int:
+def build_plans(
+    manifest: Manifest,
+    rank: int,
+    folder: Path,
+    progress: Callable[[float], Callable[[float], None]],
+) -> int:
     """Write each distinct block's graph and plan. Returns how many there are."""
     layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
     parts = rank_parts(layout, manifest.scheme)
@@ -47,12 +52,16 @@ def _compile(onnx: bytes, target: Target, decode_tokens: int, prefill_tokens: in
         raise ShardwrightError(f"TensorRT refused a block: {parser.get_error(0).desc()}")
     if target.library == "tensorrt_rtx" and target.capability:
         config.num_compute_capabilities = 1
-        config.set_compute_capability(getattr(trt.ComputeCapability, "SM{}{}".format(*target.capability)), 0)
+        config.set_compute_capability(
+            getattr(trt.ComputeCapability, "SM{}{}".format(*target.capability)), 0
+        )
     for usual, most in ((1, decode_tokens), (prefill_tokens, prefill_tokens)):
         profile = builder.create_optimization_profile()
         for tensor in map(network.get_input, range(network.num_inputs)):
             if tensor.shape[0] == -1:
-                profile.set_shape(tensor.name, *((tokens, tensor.shape[1]) for tokens in (1, usual, most)))
+                profile.set_shape(
+                    tensor.name, *((tokens, tensor.shape[1]) for tokens in (1, usual, most))
+                )
         config.add_optimization_profile(profile)
     plan = builder.build_serialized_network(network, config)
     if plan is None:

@@ -42,8 +42,12 @@ def export(block: Block[Shard], dtype: str) -> onnx.ModelProto:
         helper.make_tensor_value_info(name, TYPES[shard.dtype], signature.logical_shape(shard))
         for name, shard in signature.weights(block).items()
     ]
-    body = helper.make_graph(graph.nodes, block.name, inputs, [tokens(OUTPUT, width)], graph.constants)
-    return helper.make_model(body, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
+    body = helper.make_graph(
+        graph.nodes, block.name, inputs, [tokens(OUTPUT, width)], graph.constants
+    )
+    return helper.make_model(
+        body, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION
+    )
 
 
 class _Graph:
@@ -77,7 +81,10 @@ class _Graph:
         if not linear.gated:
             return self._narrow(self._activate(y, linear.activation))
         half, axis = linear.weight.shape[0] // 2, self._integers(1)
-        gate, up = (self.op("Slice", y, self._integers(at), self._integers(at + half), axis) for at in (0, half))
+        gate, up = (
+            self.op("Slice", y, self._integers(at), self._integers(at + half), axis)
+            for at in (0, half)
+        )
         return self._narrow(self.op("Mul", self._activate(gate, linear.activation), up))
 
     def _weight(self, linear: Linear[Shard], number: int) -> str:
@@ -90,7 +97,9 @@ class _Graph:
         # 8-bit weights have a pattern only for one scale a row, so each group becomes a row.
         if groups > 1:
             weight = self.op("Reshape", weight, self._integers(rows * groups, -1))
-        weight = self.op("DequantizeLinear", weight, self.op("Reshape", scale, self._integers(-1)), axis=0)
+        weight = self.op(
+            "DequantizeLinear", weight, self.op("Reshape", scale, self._integers(-1)), axis=0
+        )
         return self.op("Reshape", weight, self._integers(rows, columns)) if groups > 1 else weight
 
     def _round_tokens(self, x: str) -> tuple[str, str]:
@@ -98,7 +107,12 @@ class _Graph:
         x = self._widen(x)
         peaks = self.op("ReduceMax", self.op("Abs", x), self._integers(1))
         scales = self.op("Div", self.op("Max", peaks, self._number(1e-12)), self._number(_FP8_MAX))
-        fp8 = self.op("QuantizeLinear", self.op("Div", x, scales), self._number(1), output_dtype=TensorProto.FLOAT8E4M3FN)
+        fp8 = self.op(
+            "QuantizeLinear",
+            self.op("Div", x, scales),
+            self._number(1),
+            output_dtype=TensorProto.FLOAT8E4M3FN,
+        )
         return self.op("DequantizeLinear", fp8, self._constant(self.element, [], [1.0])), scales
 
     def _norm(self, x: str, weight: str, bias: str | None, eps: float) -> str:
@@ -117,7 +131,9 @@ class _Graph:
             case "relu":
                 return self.op("Relu", x)
             case "gelu" | "gelu_tanh":
-                return self.op("Gelu", x, approximate="tanh" if activation == "gelu_tanh" else "none")
+                return self.op(
+                    "Gelu", x, approximate="tanh" if activation == "gelu_tanh" else "none"
+                )
 
     def _widen(self, x: str) -> str:
         return self.op("Cast", x, to=TensorProto.FLOAT)
@@ -132,5 +148,7 @@ class _Graph:
         return self._constant(TensorProto.INT64, [len(values)], list(values))
 
     def _constant(self, element: int, shape: list[int], values: list[Any]) -> str:
-        self.constants.append(helper.make_tensor(f"constant_{len(self.constants)}", element, shape, values))
+        self.constants.append(
+            helper.make_tensor(f"constant_{len(self.constants)}", element, shape, values)
+        )
         return self.constants[-1].name

@@ -2,8 +2,8 @@
 
 import importlib
 from dataclasses import dataclass
-from functools import reduce
 from importlib import metadata, util
+from operator import attrgetter
 from typing import Any
 
 from shardwright import hardware
@@ -54,7 +54,10 @@ def choose(gpu: Gpu | None, device: Any, dtype: str, scheme: Scheme) -> Target:
             f"TensorRT-RTX does not support {gpu.name}, and data-centre TensorRT builds only on "
             "the GPU itself. Build on that machine with the `tensorrt` extra, or use backend=torch."
         )
-    for precision, least, used in (("bfloat16", (8, 0), dtype == "bfloat16"), ("fp8", (8, 9), scheme.method == "fp8")):
+    for precision, least, used in (
+        ("bfloat16", (8, 0), dtype == "bfloat16"),
+        ("fp8", (8, 9), scheme.method == "fp8"),
+    ):
         if gpu and used and gpu.capability < least:
             raise ShardwrightError(
                 f"{gpu.name} has no {precision}, which TensorRT needs for this recipe. "
@@ -69,10 +72,16 @@ def load(target: Target) -> Any:
     try:
         module = importlib.import_module(library.module)
     except (ImportError, OSError) as error:
-        raise ShardwrightError(f"{library.module} does not load ({error}). {_remedy(library)}") from None
+        raise ShardwrightError(
+            f"{library.module} does not load ({error}). {_remedy(library)}"
+        ) from None
     for call in (*_CALLS, *library.calls):
-        if reduce(lambda owner, name: getattr(owner, name, None), call.split("."), module) is None:  # type: ignore[arg-type]
-            raise ShardwrightError(f"{library.module} {target.version} lacks {call}. {_remedy(library)}")
+        try:
+            attrgetter(call)(module)
+        except AttributeError:
+            raise ShardwrightError(
+                f"{library.module} {target.version} lacks {call}. {_remedy(library)}"
+            ) from None
     return module
 
 
@@ -97,10 +106,14 @@ def _installed_version(library: _Library) -> str:
     missing = [name for name in (library.module, "onnx", "onnxruntime") if not util.find_spec(name)]
     if missing or not found:
         absent = (*missing, library.module)[0]
-        raise ShardwrightError(f"backend=tensorrt needs {absent}, which is not installed. {_remedy(library)}")
+        raise ShardwrightError(
+            f"backend=tensorrt needs {absent}, which is not installed. {_remedy(library)}"
+        )
     if tuple(int(part) for part in found[0].split(".")[: len(library.oldest)]) < library.oldest:
         oldest = ".".join(map(str, library.oldest))
-        raise ShardwrightError(f"{library.module} {found[0]} is too old: {oldest} is needed. {_remedy(library)}")
+        raise ShardwrightError(
+            f"{library.module} {found[0]} is too old: {oldest} is needed. {_remedy(library)}"
+        )
     return found[0]
 
 

@@ -26,7 +26,9 @@ class Plans:
         trt = library.load(target)
         self._folder, self._logger = folder, trt.Logger(trt.Logger.WARNING)
         self._runtime = trt.Runtime(self._logger)
-        self._engines = {path.stem: self._deserialize(path) for path in (folder / signature.PLANS).glob("*.plan")}
+        self._engines = {
+            path.stem: self._deserialize(path) for path in (folder / signature.PLANS).glob("*.plan")
+        }
         # Blocks run one after another, so all of them share one workspace.
         size = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._workspace = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
@@ -51,17 +53,26 @@ class Plans:
         return run
 
     def _context(self, name: str, tokens: int) -> Any:
-        """A graph keeps its context's shapes, so each decode size has a context. Prefill has one."""
+        """A graph keeps its context's shapes, so each captured size has a context of its own."""
         engine = self._engines[name]
         decodes = tokens <= engine.get_tensor_profile_shape(INPUT, 0)[2][0]
-        key = name, tokens if decodes and torch.cuda.current_stream() != torch.cuda.default_stream() else -decodes
+        key = (
+            name,
+            tokens
+            if decodes and torch.cuda.current_stream() != torch.cuda.default_stream()
+            else -decodes,
+        )
         if key not in self._contexts:
             context = self._contexts[key] = engine.create_execution_context(self._strategy)
-            context.set_optimization_profile_async(int(not decodes), torch.cuda.current_stream().cuda_stream)
+            context.set_optimization_profile_async(
+                int(not decodes), torch.cuda.current_stream().cuda_stream
+            )
             context.set_device_memory(self._workspace.data_ptr(), len(self._workspace))
         return self._contexts[key]
 
     def _deserialize(self, path: Path) -> Any:
         if (engine := self._runtime.deserialize_cuda_engine(path.read_bytes())) is None:
-            raise ShardwrightError(f"TensorRT cannot load {path} on this GPU. Build the engine here.")
+            raise ShardwrightError(
+                f"TensorRT cannot load {path} on this GPU. Build the engine here."
+            )
         return engine

@@ -21,7 +21,7 @@ T = TypeVar("T", bound=Shaped)
 
 
 def weights(block: Block[T]) -> dict[str, T]:
-    named = {}
+    named: dict[str, T] = {}
     for number, linear in enumerate(block.linears):
         operands = {"weight": linear.weight, "scale": linear.scale, "bias": linear.bias}
         if linear.norm:

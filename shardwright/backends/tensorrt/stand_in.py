@@ -27,14 +27,21 @@ class OnnxRuntime:
 
     def bind(self, block: Block[Tensor]) -> Bound:
         session = self._session(signature.stem(self._folder, block).with_suffix(".onnx"))
-        weights = {name: signed_nibbles(value.cpu()) for name, value in signature.weights(block).items()}
+        weights = {
+            name: signed_nibbles(value.cpu()) for name, value in signature.weights(block).items()
+        }
 
         def run(x: Tensor, residual: Tensor | None) -> Tensor:
             given = {INPUT: x, RESIDUAL: residual, **weights}
-            inputs = {name: _widened(tensor) for name, tensor in given.items() if tensor is not None}
+            inputs = {
+                name: _widened(tensor) for name, tensor in given.items() if tensor is not None
+            }
             binding = session.io_binding()
             for name, tensor in inputs.items():
-                element, shape = graph.TYPES[signature.dtype_name(tensor)], signature.logical_shape(tensor)
+                element, shape = (
+                    graph.TYPES[signature.dtype_name(tensor)],
+                    signature.logical_shape(tensor),
+                )
                 binding.bind_input(name, "cpu", 0, element, shape, tensor.data_ptr())
             binding.bind_output(OUTPUT)
             session.run_with_iobinding(binding)
@@ -54,7 +61,9 @@ def _open_session(path: Path) -> onnxruntime.InferenceSession:
     # Its fusions would round differently from the graph as it is written.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     model = _in_float32(onnx.load_from_string(path.read_bytes()))
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
 
 
 def _in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -67,5 +76,9 @@ def _in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
             attribute.i = TensorProto.FLOAT
     for constant in model.graph.initializer:
         if constant.data_type in _HALVES:
-            constant.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(constant).astype("float32"), constant.name))
+            constant.CopyFrom(
+                numpy_helper.from_array(
+                    numpy_helper.to_array(constant).astype("float32"), constant.name
+                )
+            )
     return model

@@ -27,7 +27,11 @@ class _Keys:
 
 
 def _spec(config: Config) -> ModelSpec:
-    older = {"hidden_size": "n_embed", "n_head": "num_attention_heads", "n_layer": "num_hidden_layers"}
+    older = {
+        "hidden_size": "n_embed",
+        "n_head": "num_attention_heads",
+        "n_layer": "num_hidden_layers",
+    }
     keys = read_config(renamed(config, **older), _Keys)
     return ModelSpec(
         family="bloom",

@@ -77,7 +77,9 @@ def activation(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def fused(module: str, widths: Mapping[str, int], repeats: int = 1, **how: bool) -> dict[str, Origin]:
+def fused(
+    module: str, widths: Mapping[str, int], repeats: int = 1, **how: bool
+) -> dict[str, Origin]:
     """Modules stored as one, whose rows are `repeats` runs of each one's `widths` rows in turn."""
     period, start, origins = sum(widths.values()), 0, {}
     for name, width in widths.items():

@@ -40,7 +40,8 @@ def _spec(config: Config) -> ModelSpec:
         {
             "model_type": MODEL_TYPE,
             "hidden_size": keys.dim,
-            "intermediate_size": keys.ffn_dim or keys.multiple_of * math.ceil(width / keys.multiple_of),
+            "intermediate_size": keys.ffn_dim
+            or keys.multiple_of * math.ceil(width / keys.multiple_of),
             "num_hidden_layers": keys.n_layers,
             "num_attention_heads": keys.n_heads,
             "num_key_value_heads": keys.n_kv_heads,
@@ -68,7 +69,9 @@ def _scaling(keys: _Keys) -> Config | None:
     if not keys.use_scaled_rope:
         return None
     factor = 32.0 if keys.dim in _WIDTHS_OF_3_2 else 8.0
-    log.info("use_scaled_rope: factor %g, by the model's width. model.rope_scaling overrides it.", factor)
+    log.info(
+        "use_scaled_rope: factor %g, by the model's width. model.rope_scaling overrides it.", factor
+    )
     return {"rope_type": "llama3", "factor": factor, "original_max_position_embeddings": 8192}
 
 

@@ -1,0 +1,72 @@
+"""`plan`, and the same check at the start of a run."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from shardwright import ShardwrightError
+from shardwright.cli import plan
+
+QWEN_72B = (
+    "model.config={model_type: qwen, hidden_size: 8192, intermediate_size: 49152, "
+    "vocab_size: 152064, num_hidden_layers: 80, num_attention_heads: 64, seq_length: 32768}"
+)
+
+
+@pytest.fixture
+def planned(shop, capsys, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**12))
+
+    def run(*words):
+        try:
+            plan.main([*words, "--json", "store=store", "device=cpu"])
+        except ShardwrightError:
+            assert not (result := json.loads(capsys.readouterr().out))["fits"]
+            return result
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "recipe", ["codellama-34b-2xa6000", "qwen2.5-7b-8xh20", "llama-70b-long-4xa100"]
+)
+def test_the_ready_recipes_fit(planned, recipe):
+    result = planned(recipe, "until=build")
+    assert result["fits"]
+    assert sum(result["gpu_bytes"].values()) <= result["gpu_budget_bytes"]
+    assert "long" not in recipe or result["cache_tokens"] >= 4 * (98_000 + 4096)
+
+
+def test_qwen_72b_on_two_a6000s(planned):
+    words = (QWEN_72B, "model.dtype=float16", "gpu=a6000", "parallel.tp=2", "until=build")
+    result = planned(*words)
+    assert (result["fits"], result["parameters"]) == (False, 72_287_920_128)
+    assert "GB more memory than a6000" in result["problems"][0]
+    assert result["alternatives"] == ["quantize=int4", "parallel.tp=4"]
+    assert planned(*words, "quantize=int4")["fits"]
+
+
+@pytest.mark.parametrize("method", ["none", "int8", "int4", "fp8"])
+def test_the_planned_disk_is_what_is_written(planned, shop, llama, method):
+    words = (f"quantize={method}", "parallel.tp=4")
+    expected = planned("model.source=model", *words)["disk_bytes"]
+    shop.build(*words)
+    assert sum(
+        path.stat().st_size for path in Path("store").rglob("*.safetensors")
+    ) == pytest.approx(expected, rel=0.02)
+
+
+def test_a_budget_that_is_too_small_names_the_least(shop, llama):
+    least = re.search(r"memory\.host=\d+MB", shop.refusal("memory.host=10MB", "parallel.tp=2"))[0]
+    assert not Path("store").exists()
+    assert shop.run(least, "parallel.tp=2").status == "ok"
+
+
+def test_a_disk_that_is_too_small(shop, llama, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    assert "of disk" in shop.refusal()
