@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Protocol, cast, overload
+from typing import Any, Protocol, TypeAlias, cast, overload
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-Value = Any
+Value: TypeAlias = tl.tensor
 """Inside a kernel: a pointer, a scalar, a block, a tuple of them, or None for an absent operand."""
 
 

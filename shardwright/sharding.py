@@ -17,11 +17,12 @@ def write_part(
     path: Path,
     shards: Sequence[Shard],
     source: QuantizedCheckpoint,
+    block_values: int,
     advance: Callable[[float], None],
 ) -> None:
     def blocks(shard: Shard) -> Iterator[Array]:
         for piece in shard.slices:
-            for block in _slice_blocks(shard, piece, source):
+            for block in _slice_blocks(shard, piece, source, block_values):
                 yield block
                 advance(block.nbytes)
 
@@ -29,17 +30,20 @@ def write_part(
     safetensors.write(path, streams)
 
 
-def _slice_blocks(shard: Shard, piece: Slice, source: QuantizedCheckpoint) -> Iterator[Array]:
+def _slice_blocks(
+    shard: Shard, piece: Slice, source: QuantizedCheckpoint, size: int
+) -> Iterator[Array]:
     tensor, columns = piece.tensor, piece.columns
     view = source.checkpoint.views[tensor.name]
     real = range(piece.rows.start, min(piece.rows.stop, view.shape[0]))
     if shard.name.endswith(".scale"):
         width = tensor.shape(source.checkpoint.spec)[1] // source.scheme.group_within(columns)
         yield from (
-            source.scales(tensor, rows, columns) for rows in reading.row_blocks(real, width)
+            source.scales(tensor, rows, columns)
+            for rows in reading.row_blocks(real, width, size // 8)
         )
         return
-    for rows in reading.row_blocks(real, len(columns)):
+    for rows in reading.row_blocks(real, len(columns), size):
         if source.scheme.applies_to(tensor):
             yield source.values(tensor, rows, columns)
         else:

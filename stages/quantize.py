@@ -24,16 +24,18 @@ def run(context: Context, method: Method, group_size: int | None) -> dict[str, A
     from shardwright.quantization.scales import write_scales
 
     advance = context.progress(sum(math.prod(tensor.shape(spec)) for tensor in matrices))
+    pace = host.streaming(scheme, 1, context.memory, context.threads)
     write = partial(
         write_scales,
         checkpoint=artifacts.checkpoint(context.inputs),
         scheme=scheme,
+        block_values=pace.block_values,
         advance=advance,
     )
     writers = {
         part_file(part): partial(write, matrices=list(members))
         for part, members in groupby(matrices, lambda tensor: tensor.part)
     }
-    results = context.write_files(writers, host.writer_threads(context.threads))
+    results = context.write_files(writers, pace.threads)
     errors = {name: error for result in results.values() for name, error in result.items()}
     return {**vars(scheme), "worst_relative_error": max(errors.values()), "relative_errors": errors}

@@ -12,7 +12,7 @@ from shardwright.planning import host
 
 
 def survey(inputs: artifacts.Inputs, memory: int, tp: int, pp: int) -> Survey:
-    need = host.streaming(tp * pp)
+    need = host.streaming(artifacts.scheme(inputs), tp * pp, memory)
     return Survey(ranks=tp * pp, rank_bytes=need.process_bytes, most_at_once=need.processes)
 
 
@@ -23,8 +23,10 @@ def run(context: Context, tp: int, pp: int) -> dict[str, Any]:
     layout = rank_layouts(source.checkpoint.spec, Parallel(tp, pp))[context.rank]
     parts = rank_parts(layout, source.scheme)
     sizes = {part: sum(shard.nbytes for shard in shards) for part, shards in parts.items()}
-    write = partial(write_part, source=source, advance=context.progress(sum(sizes.values())))
+    pace = host.streaming(source.scheme, 1, context.memory, context.threads)
+    advance = context.progress(sum(sizes.values()))
+    write = partial(write_part, source=source, block_values=pace.block_values, advance=advance)
     largest_first = sorted(parts, key=sizes.__getitem__, reverse=True)
     writers = {part_file(part): partial(write, shards=parts[part]) for part in largest_first}
-    context.write_files(writers, host.writer_threads(context.threads))
+    context.write_files(writers, pace.threads)
     return {"bytes": sum(sizes.values()), "layers": len(layout.layers), "heads": len(layout.heads)}

@@ -1,6 +1,10 @@
 """Each Triton kernel against its plain definition: on the GPU, or else in Triton's interpreter."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -194,3 +198,12 @@ def test_sampling_draws_the_same_tokens(dtype):
         )
     assert torch.equal(state.counts, twin.counts)
     assert torch.equal(state.last_tokens, twin.last_tokens)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile them")
+def test_every_kernel_compiles_for_a_gpu(tmp_path):
+    script = Path(__file__).with_name("compile_for_hopper.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    names = "_attend _choose _expand _finish _matmul _matvec _prepare _rotate_and_store _scan\n"
+    assert done.stdout == names, done.stderr

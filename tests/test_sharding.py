@@ -15,6 +15,7 @@ from shardwright.checkpoints import floats, reading
 from shardwright.kernels import linear
 from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.models.spec import ModelSpec
+from shardwright.planning import host
 from shardwright.quantization import rounding
 from shardwright.quantization.scheme import Scheme
 
@@ -92,7 +93,9 @@ def test_the_block_size_never_changes_a_byte(shop, monkeypatch, family, method):
     tiny.save(family, shop.folder / "model", dtype=torch.float16)
     words = (f"quantize={method}", "parallel.tp=3")
     expected = weights_of(shop.build(*words).engine)
-    monkeypatch.setattr(reading.row_blocks, "__defaults__", (700,))
+    monkeypatch.setattr(
+        host, "streaming", lambda *_: host.Streaming(1, 1, threads=1, block_values=700)
+    )
     monkeypatch.setattr(reading, "_WORTH_A_SEEK", 1)
     assert weights_of(shop.build(*words, "force=all").engine) == expected
 

@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 
 _PR_SET_PDEATHSIG = 1
+# By default glibc gives each freed block back to the kernel, and faults it in again for the next.
+_REUSE_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 _libc = ctypes.CDLL(None)
 
 
@@ -26,7 +28,7 @@ def python_command(module: str, *arguments: str, threads: int) -> Command:
     # -P keeps the working folder off sys.path, where a `kernels` folder would break transformers.
     return Command(
         [sys.executable, "-P", "-m", module, *arguments],
-        {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"},
+        {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", **_REUSE_BLOCKS},
     )
 
 

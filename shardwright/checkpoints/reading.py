@@ -9,13 +9,10 @@ from shardwright.checkpoints.floats import Array, is_finite, numpy_dtype, to_flo
 from shardwright.checkpoints.stored import Stored, View
 from shardwright.pipelines.system.errors import ShardwrightError
 
-BLOCK_VALUES = 1 << 18
-"""A block and its float32 temporaries stay in the processor's cache."""
-
 _WORTH_A_SEEK = 8192  # bytes: shorter gaps between rows are cheaper to read than to skip
 
 
-def row_blocks(rows: range, width: int, values: int = BLOCK_VALUES) -> Iterator[range]:
+def row_blocks(rows: range, width: int, values: int) -> Iterator[range]:
     step = max(1, values // width)
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
@@ -55,7 +52,7 @@ def require_finite(block: Array, view: View) -> Array:
 def equal(first: View, second: View) -> bool:
     return first.shape == second.shape and all(
         np.array_equal(to_float32(read(first, rows)), to_float32(read(second, rows)))
-        for rows in row_blocks(range(first.shape[0]), width_of(first))
+        for rows in row_blocks(range(first.shape[0]), width_of(first), 1 << 18)
     )
 
 

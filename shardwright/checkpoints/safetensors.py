@@ -1,6 +1,7 @@
 """The header of a safetensors file, read or written, so that the data can be streamed."""
 
 import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ _DTYPES = {
     "U8": "uint8",
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
+_WRITE_BEHIND_BYTES = 16 << 20
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -88,7 +90,12 @@ def write(path: Path, streams: Iterable[Stream]) -> None:
     # Sizes with more factors of two go first, which keeps every tensor aligned with no gaps.
     ordered = sorted(streams, key=lambda stream: -math.gcd(stream.nbytes, 64))
     with path.open("wb") as file:
-        file.write(header_bytes(ordered))
-        for stream in ordered:
-            written = sum(file.write(block.ravel().view("uint8").data) for block in stream.blocks)
-            assert written == stream.nbytes, stream.name
+        file.write(header := header_bytes(ordered))
+        started = 0
+        for block in (block for stream in ordered for block in stream.blocks):
+            file.write(block.ravel().view("uint8").data)
+            if (unsent := file.tell() - started) >= _WRITE_BEHIND_BYTES:
+                # On pages that are still dirty this starts the write, so the disk works as we do.
+                os.posix_fadvise(file.fileno(), started, unsent, os.POSIX_FADV_DONTNEED)
+                started += unsent
+        assert file.tell() == len(header) + sum(stream.nbytes for stream in ordered), path

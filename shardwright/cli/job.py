@@ -15,6 +15,7 @@ from shardwright.pipelines import graph
 from shardwright.pipelines.records import RunRecord
 from shardwright.pipelines.runner import Runner
 from shardwright.pipelines.system.errors import ShardwrightError, describe
+from shardwright.planning import host
 from shardwright.planning import plan as planner
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def _run(
         folder,
         record,
         instantiate(recipe["launcher"]),
-        planner.host_budget(recipe),
+        planner.host_budget(recipe) - host.PARENT,
         _forced(recipe),
         search,
         lambda remaining: _check_fit(recipe, remaining, runner),

@@ -12,17 +12,21 @@ from shardwright.models.layout import rank_layouts
 from shardwright.models.tensors import ITEM_BYTES
 from shardwright.pipelines.system import resources
 from shardwright.planning import memory
+from shardwright.quantization.scheme import Scheme
 
 MB = 1_000_000
 
-_PYTHON = 36 * MB
-_HUB = 40 * MB
-_NUMPY = 18 * MB
-_MPI = 12 * MB
-_THREAD = 5 * MB
-_TENSORRT = 420 * MB
-_TRANSFORMERS = 260 * MB
-_CUDA = 1500 * MB
+PARENT = 50 * MB
+"""The command itself. What is left of the budget is the stages'."""
+
+_PYTHON = 26 * MB
+_HUB = 24 * MB
+_NUMPY = 13 * MB
+_MPI = 17 * MB
+_TOKENIZER_BYTES_A_TOKEN = 900
+_TENSORRT = 210 * MB
+_TRANSFORMERS = 290 * MB
+_CUDA = 1900 * MB
 
 SCORED_TOKENS = 512
 """The tokens whose logits and activations validation holds at a time."""
@@ -40,28 +44,48 @@ class Need:
         return self.process_bytes * max(1, min(self.processes, budget // self.process_bytes))
 
 
-def writer_threads(cores: int) -> int:
-    """Two for each core: while one waits for the disk to flush its file, the other computes."""
-    return min(2 * cores, 16)
+@dataclass(frozen=True)
+class Streaming(Need):
+    """How quantize or shard works through the weights. No choice here changes a byte."""
+
+    threads: int = 1
+    block_values: int = 1
 
 
-def download() -> Need:
-    return Need(_PYTHON + _HUB)
+def download(from_hub: bool) -> Need:
+    return Need(_PYTHON + _HUB * from_hub)
 
 
-def convert() -> Need:
-    return Need(_PYTHON + _NUMPY)
+def convert(vocab: int, has_tokenizer: bool) -> Need:
+    return Need(_PYTHON + has_tokenizer * (_TOKENIZER_BYTES_A_TOKEN * vocab))
 
 
-def streaming(ranks: int) -> Need:
-    """quantize and shard. It depends on the cores alone, never on the model."""
-    processes = min(ranks, resources.cores())
-    threads = writer_threads(resources.cores() // processes)
-    return Need(_PYTHON + _NUMPY + _MPI * (processes > 1) + threads * _THREAD, processes)
+def quantize(scheme: Scheme, budget: int) -> Need:
+    return Need(_PYTHON) if scheme.method == "none" else streaming(scheme, 1, budget)
+
+
+def streaming(scheme: Scheme, ranks: int, budget: int, cores: int | None = None) -> Streaming:
+    """The fastest way within the budget, or else the smallest. The model's size plays no part."""
+    cores = cores or resources.cores()
+    value_bytes = 8 if scheme.method == "none" else 20  # a block and its temporaries
+    for processes in range(min(ranks, cores), 0, -1):
+        # Two threads a core: one computes while the other waits for the disk. A block should fit
+        # the processor's cache, but many threads need larger ones, or they queue for Python's lock.
+        most = min(2 * (cores // processes), 16)
+        for threads, block in (
+            (most, 1 << 18 if most <= 4 else 1 << 20),
+            (2, 1 << 18),
+            (1, 1 << 16),
+        ):
+            size = _PYTHON + _NUMPY + _MPI * (processes > 1) + threads * block * value_bytes
+            choice = Streaming(size, processes, threads, block)
+            if size * processes <= budget:
+                return choice
+    return choice
 
 
 def build(ranks: int, backend: str, compiles_kernels: bool) -> Need:
-    size = _PYTHON + _MPI + _TENSORRT * (backend == "tensorrt")
+    size = _PYTHON + _MPI * (ranks > 1) + _TENSORRT * (backend == "tensorrt")
     if compiles_kernels:
         return Need(size + _torch("cuda"), min(ranks, len(hardware.local_gpus())))
     return Need(size, min(ranks, resources.cores()))
@@ -88,7 +112,8 @@ def validate(blueprint: Blueprint, device: str, resident: bool) -> Need:
     spec, tp = blueprint.spec, blueprint.parallel.tp
     logits = SCORED_TOKENS * spec.vocab
     gathered = tp * logits * 2 * ITEM_BYTES[spec.dtype] * (device == "cpu")
-    engine = running(blueprint, device, SCORED_TOKENS, resident) + gathered + 12 * logits
+    copies = 3 if blueprint.parallel.world > 1 else 1  # they travel from a rank to the driver
+    engine = running(blueprint, device, SCORED_TOKENS, resident) + gathered + copies * 4 * logits
     variants = 2 + (blueprint.scheme.method != "none")
     layer = (
         variants
@@ -96,7 +121,7 @@ def validate(blueprint: Blueprint, device: str, resident: bool) -> Need:
         * SCORED_TOKENS
         * (6 * spec.hidden + 3 * spec.mlp_width + 2 * spec.heads * SCORED_TOKENS)
     )
-    reference = _torch(device) + _TRANSFORMERS + max(layer * (device == "cpu"), 12 * logits)
+    reference = _torch(device) + _TRANSFORMERS + max(layer * (device == "cpu"), 8 * logits)
     return Need(max(engine, reference))
 
 
@@ -116,4 +141,4 @@ def engine_fits(blueprint: Blueprint, device: str, budget: int) -> bool:
 
 
 def _torch(device: str) -> int:
-    return (560 if hardware.torch_has_cuda() else 260) * MB + _CUDA * (device == "cuda")
+    return (560 if hardware.torch_has_cuda() else 270) * MB + _CUDA * (device == "cuda")

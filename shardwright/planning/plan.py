@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hydra.utils import instantiate
+
 from shardwright import hardware
 from shardwright.checkpoints import source
 from shardwright.engines import Blueprint, settle_limits
@@ -44,7 +46,7 @@ class Plan:
 
     @property
     def host_bytes(self) -> int:
-        return max(self.stage_host_bytes.values(), default=0)
+        return host.PARENT + max(self.stage_host_bytes.values(), default=0)
 
     @property
     def disk_bytes(self) -> int:
@@ -78,7 +80,7 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
         budget,
         {
             name: size
-            for name, size in _host_bytes(recipe, blueprint, device, budget).items()
+            for name, size in _host_bytes(recipe, blueprint, device, budget - host.PARENT).items()
             if name in stages
         },
         {name: size for name, size in _disk_bytes(blueprint).items() if name in stages},
@@ -186,11 +188,14 @@ def _alternatives(recipe: Recipe, spec: ModelSpec, gpu: Gpu) -> Iterator[str]:
 
 def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
     ranks, fits = blueprint.parallel.ranks, host.engine_fits(blueprint, device, budget)
+    name = recipe["model"]["source"]
+    from_hub = not (name and source.is_folder(name))
+    has_tokenizer = from_hub or any(Path(name).glob("*token*"))
     needs = {
-        "download": host.download(),
-        "convert": host.convert(),
-        "quantize": host.streaming(1),
-        "shard": host.streaming(ranks),
+        "download": host.download(from_hub),
+        "convert": host.convert(blueprint.spec.vocab, has_tokenizer),
+        "quantize": host.quantize(blueprint.scheme, budget),
+        "shard": host.streaming(blueprint.scheme, ranks, budget),
         "build": host.build(
             ranks, recipe["backend"]["name"], hardware.is_here(recipe["gpu"], recipe["device"])
         ),
@@ -200,12 +205,11 @@ def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) 
         needs["benchmark"] = host.Need(
             min(host.running(blueprint, device, host.SCORED_TOKENS), budget)
         )
-    if recipe["launcher"].get("workers") or recipe["launcher"]["_target_"].endswith("Serial"):
-        most = recipe["launcher"].get("workers") or 1
+    if most := instantiate(recipe["launcher"]).most_at_once():
         needs = {
-            name: replace(need, processes=min(need.processes, most)) for name, need in needs.items()
+            key: replace(need, processes=min(need.processes, most)) for key, need in needs.items()
         }
-    return {name: need.within(budget) for name, need in needs.items()}
+    return {key: need.within(budget) for key, need in needs.items()}
 
 
 def _disk_bytes(blueprint: Blueprint) -> dict[str, int]:

@@ -15,7 +15,7 @@ from shardwright.models.tensors import Tensor
 from shardwright.quantization import rounding
 from shardwright.quantization.scheme import Scheme
 
-_SAMPLE_EVERY = 32  # blocks: the error of a tensor is estimated from these
+_SAMPLED_ROWS = 16  # evenly spaced: the error of a matrix is estimated from these
 
 
 def write_scales(
@@ -23,21 +23,18 @@ def write_scales(
     checkpoint: Checkpoint,
     matrices: Sequence[Tensor],
     scheme: Scheme,
+    block_values: int,
     advance: Callable[[float], None],
 ) -> dict[str, float]:
     """Write the scales of one part. Returns each matrix's relative error."""
-    dtype, errors = checkpoint.spec.dtype, {}
+    dtype = checkpoint.spec.dtype
 
     def blocks(tensor: Tensor) -> Iterator[Array]:
-        view, squares = checkpoint.views[tensor.name], np.zeros(2)
-        for number, rows in enumerate(reading.row_blocks(range(view.shape[0]), view.shape[1])):
+        view = checkpoint.views[tensor.name]
+        for rows in reading.row_blocks(range(view.shape[0]), view.shape[1], block_values):
             block = reading.require_finite(reading.read(view, rows), view)
-            scales = rounding.find_scales(block, scheme, dtype)
-            if number % _SAMPLE_EVERY == 0:
-                squares += _squared_error(block, scales, scheme)
-            yield scales
+            yield rounding.find_scales(block, scheme, dtype)
             advance(block.size)
-        errors[tensor.name] = round(math.sqrt(squares[0] / (squares[1] or 1)), 6)
 
     streams = []
     for tensor in matrices:
@@ -45,17 +42,18 @@ def write_scales(
         shape = (rows, columns // (scheme.group_size or columns))
         streams.append(safetensors.Stream(tensor.name, dtype, shape, blocks(tensor)))
     safetensors.write(path, streams)
-    return errors
+    return {t.name: _relative_error(checkpoint.views[t.name], scheme, dtype) for t in matrices}
 
 
-def _squared_error(block: Array, scales: Array, scheme: Scheme) -> tuple[float, float]:
-    exact = to_float32(block)
-    error = (
-        rounding.dequantize(rounding.quantize(exact.copy(), scales, scheme), scales, scheme) - exact
-    )
-    return float(np.square(error).sum(dtype=np.float64)), float(
-        np.square(exact).sum(dtype=np.float64)
-    )
+def _relative_error(view: View, scheme: Scheme, dtype: str) -> float:
+    lost = whole = 0.0
+    for row in range(0, view.shape[0], math.ceil(view.shape[0] / _SAMPLED_ROWS)):
+        exact = to_float32(reading.read(view, range(row, row + 1)))
+        scales = rounding.find_scales(exact, scheme, dtype)
+        kept = rounding.dequantize(rounding.quantize(exact.copy(), scales, scheme), scales, scheme)
+        lost += float(np.square(kept - exact, dtype=np.float64).sum())
+        whole += float(np.square(exact, dtype=np.float64).sum())
+    return round(math.sqrt(lost / (whole or 1)), 6)
 
 
 class QuantizedCheckpoint:

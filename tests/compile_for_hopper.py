@@ -1,0 +1,36 @@
+"""Compile each kernel for an H100, with no GPU. The interpreter accepts code that fails here."""
+
+import contextlib
+
+import test_kernels as cases
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from shardwright.kernels import launch
+from shardwright.kernels.suite import triton_kernels
+
+compiled, run = set(), JITFunction.run
+
+
+def compile_only(self, *arguments, warmup, **options):
+    compiled.add(run(self, *arguments, warmup=True, **options).name)
+
+
+class Hopper:
+    def __getattr__(self, name):
+        return lambda *_: GPUTarget("cuda", 90, 32) if name == "get_current_target" else 0
+
+
+driver.set_active(Hopper())
+JITFunction.run = compile_only
+launch.capability = lambda: (9, 0)
+for kind, group in [("int8", 0), ("int4", 128)]:
+    layer = cases.random_layer(kind, group, torch.bfloat16, "cpu", **cases.FORMS["gated"])
+    for tokens in (1, 5, 300):
+        triton_kernels().bind(layer)(torch.ones(tokens, 384, dtype=torch.bfloat16), None)
+with contextlib.suppress(AssertionError):  # nothing runs, so the results are not right
+    cases.test_attention([(1, 0), (70, 0)], torch.bfloat16, 8, 2, 128, "fp8 window")
+with contextlib.suppress(AssertionError):
+    cases.test_sampling_draws_the_same_tokens(torch.bfloat16)
+print(*sorted(compiled))
