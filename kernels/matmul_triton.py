@@ -98,7 +98,7 @@ def _matmul(
     weights = W + rows * STRIDE + tl.program_id(2) * (STRIDE // SPLITS)
     await_previous(CHAINED)
 
-    inputs = X + tl.minimum(token, tokens - 1) * K + first
+    inputs, real = X + token * K + first, token < tokens
     y = tl.zeros([ROWS, TOKENS], tl.float32)
     for unit in range(SHARE // UNIT):
         if GROUP < K:
@@ -108,12 +108,16 @@ def _matmul(
             words = tl.load(weights[:, None] + unit * (UNIT // 4) + k[None, :])
             for quarter in tl.static_range(4):
                 w = _nibbles(words, quarter, X.dtype.element_ty, CHAINED)
-                x = tl.load(inputs + unit * UNIT + quarter * (UNIT // 4) + k[:, None])
+                x = tl.load(
+                    inputs + unit * UNIT + quarter * (UNIT // 4) + k[:, None], real, other=0.0
+                )
                 y = tl.dot(w * scales if GROUP < K else w, x, y)
         else:
             k = unit * UNIT + tl.arange(0, UNIT)
             w = tl.load(weights[:, None] + k[None, :]).to(X.dtype.element_ty)
-            y = tl.dot(w * scales if GROUP < K else w, tl.load(inputs + k[:, None]), y)
+            y = tl.dot(
+                w * scales if GROUP < K else w, tl.load(inputs + k[:, None], real, other=0.0), y
+            )
     if Scale is not None and GROUP == K:
         y *= tl.load(Scale + rows)[:, None]
 
@@ -125,17 +129,15 @@ def _matmul(
             + tl.arange(0, ROWS)[:, None]
             + tl.arange(0, TOKENS)[None, :] * ROWS
         )
-        tl.store(parts + tl.program_id(2) * ROWS * TOKENS, y, token < tokens)
+        tl.store(parts + tl.program_id(2) * ROWS * TOKENS, y, real)
         if not arrives_last(Counters + tile, SPLITS):
             return
         y = tl.zeros_like(y)
         for split in tl.static_range(SPLITS):
-            y += tl.load(
-                parts + split * ROWS * TOKENS, token < tokens, other=0.0, cache_modifier=".cg"
-            )
+            y += tl.load(parts + split * ROWS * TOKENS, real, other=0.0, cache_modifier=".cg")
     up = y
     if GATED:
         y, up = tl.split(tl.permute(tl.reshape(y, [2, FEATURES, TOKENS]), [1, 2, 0]))
     features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)[:, None]
-    real = (features < N) & (token < tokens)
+    real &= features < N
     epilogue(y, up, features, token * N + features, real, Out, Bias, Residual, N, ACTIVATION, GATED)

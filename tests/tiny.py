@@ -57,7 +57,7 @@ def make(family, **changes):
     ids = {"pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
     config = transformers.AutoConfig.for_model(**CONFIGS[family] | ids | changes)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         scale = parameter.ndim == 1 and name.endswith("weight")
         parameter.data.normal_(
@@ -76,9 +76,7 @@ def save(family, folder, tokenizer=False, dtype=torch.float32, shard_size="1GB",
 
 
 def load(folder, **changes):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", **changes
-    )
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **changes)
 
 
 def edit_json(path, drop=(), **changes):

@@ -115,12 +115,14 @@ def check_disk(result: Plan, store: Path, already_written: int = 0) -> None:
 
 
 def spec_of(recipe: Recipe) -> ModelSpec:
-    """From the shape that the recipe states, else from the source's config file."""
+    """From the source's config file. The shape that a recipe states saves fetching one."""
     model = recipe["model"]
     corrections = Corrections(
         model["dtype"], model["rope_theta"], model["rope_scaling"], model["vocab_size"]
     )
-    config = model["config"] or load_config(source.fetch_config(model["source"], model["revision"]))
+    config = model["config"]
+    if model["source"] and (not config or source.is_folder(model["source"])):
+        config = load_config(source.fetch_config(model["source"], model["revision"]))
     return model_spec(corrected(config, corrections), corrections)
 
 

@@ -204,7 +204,7 @@ class Reference:
 
 
 def _empty_model(settings: dict[str, Any]) -> Any:
-    """Only classes that ship with transformers are used, and only plain attention."""
+    """Only classes that ship with transformers are used."""
     ignored = ("auto_map", "architectures", "dtype", "torch_dtype", "pad_token_id")
     kept = {
         key: value
@@ -212,8 +212,10 @@ def _empty_model(settings: dict[str, Any]) -> Any:
         if key not in ignored and not key.startswith("_") and "implementation" not in key
     }
     config = transformers.AutoConfig.for_model(**kept, pad_token_id=None)
+    # In transformers 5.17, Falcon's eager attention adds ALiBi twice.
+    attention = "sdpa" if config.model_type == "falcon" else "eager"
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
-            config, trust_remote_code=False, attn_implementation="eager"
+            config, trust_remote_code=False, attn_implementation=attention
         )  # type: ignore[no-untyped-call]
     return model.eval()
