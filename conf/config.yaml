@@ -13,7 +13,7 @@ model:
   rope_theta: null
   rope_scaling: null
   vocab_size: null
-  config: null        # the contents of a config.json, for `plan` with no source
+  config: null        # the contents of a config.json, for `plan` without a local source
 
 parallel: {tp: 1, pp: 1, dp: 1}
 device: auto

@@ -11,7 +11,7 @@ from shardwright.pipelines.graph import Stage, Survey
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.launchers import Launcher
 from shardwright.pipelines.records import RunRecord, StageRecord
-from shardwright.pipelines.store import Artifact, Slot
+from shardwright.pipelines.store import Artifact, Slot, locked
 from shardwright.pipelines.system import files, processes, resources
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 
@@ -73,7 +73,7 @@ class Runner:
             if not self._working:
                 self._working = True
                 self.before_work(self._remaining())
-            with slot.locked(lambda: log.warning("%s: waiting for another run", stage.name)):
+            with locked(slot.path, stage.name):
                 artifact = None if forced else slot.find()
                 artifact = artifact or self._make(stage, survey, slot, entry)
         if entry.status != "ran":

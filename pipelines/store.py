@@ -1,7 +1,8 @@
 """The store: artifacts by stage and key, each written aside and renamed into place."""
 
+import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from shardwright.pipelines.draft import Draft
 from shardwright.pipelines.system import files
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.files import FileRecord
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "artifact.json"
 
@@ -69,23 +72,6 @@ class Slot:
         unsound = files.damaged(self.path, artifact.manifest.files) or artifact.changed_source()
         return None if unsound else artifact
 
-    @contextmanager
-    def locked(self, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Hold the slot. The kernel releases the lock if the process dies."""
-        import filelock
-
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path.with_suffix(".lock"))
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            on_wait()
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
-
     def commit(self, metrics: dict[str, Any], watched: dict[str, str]) -> Artifact:
         draft = self.draft
         manifest = Manifest(1, draft.finished_files(), metrics, watched)
@@ -96,3 +82,21 @@ class Slot:
         files.replace_folder(draft.files, self.path, trash=draft.scratch / "replaced")
         shutil.rmtree(draft.path)
         return Artifact(self.path, manifest)
+
+
+@contextmanager
+def locked(path: Path, what: str) -> Iterator[None]:
+    """Hold a name in the store. The kernel releases the lock if the process dies."""
+    import filelock  # slow to import, and only the parent locks
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=1)
+    except filelock.Timeout:
+        log.warning("%s: waiting for another run", what)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

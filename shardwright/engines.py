@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -101,18 +100,13 @@ class Contents:
 
     def publish(self, output: Path) -> None:
         """Make `output` this engine, in one step. An identical one is left alone."""
-        import filelock
-
         output = output.resolve()
         staging = output.with_name(f".{output.name}.shardwright")
-        if self._is_at(output) and not staging.exists():
-            return
-        staging.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(staging / "lock"):
+        shutil.rmtree(staging, ignore_errors=True)  # what a killed run left
+        if not self._is_at(output):
             check_replaceable(output)
-            work = Path(tempfile.mkdtemp(dir=staging))
-            files.replace_folder(self.write(work / "new"), output, trash=work / "old")
-            shutil.rmtree(staging, ignore_errors=True)
+            files.replace_folder(self.write(staging / "new"), output, trash=staging / "old")
+            staging.rmdir()
 
     def _is_at(self, output: Path) -> bool:
         try:

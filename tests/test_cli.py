@@ -68,6 +68,15 @@ def test_a_sweep_shares_work_and_goes_past_a_failure(real, llama):
     assert done.returncode == 1
 
 
+def test_runs_at_once_publish_one_engine(real, llama):
+    words = real.command_line(*SMALL, "quantize=int8", "until=build", "output=engine")
+    runs = [subprocess.Popen(words, stdout=subprocess.PIPE, text=True) for _ in range(4)]
+    tables = [run.communicate(timeout=120)[0] for run in runs]
+    assert [run.returncode for run in runs] == [0] * 4
+    assert sum("quantize  ran" in table for table in tables) == 1
+    assert engines.open_manifest(Path("engine")).scheme.method == "int8"
+
+
 def test_the_launcher_leaves_stdin_alone(real, llama):
     command = " ".join(real.command_line(*SMALL, "until=shard", "parallel.tp=$tp"))
     loop = f"while read tp; do {command} >/dev/null && echo $tp; done"

@@ -71,6 +71,11 @@ class Repository:
             def update(self, n: float | None = 1) -> None:
                 advance(n or 0)
 
+            def update_transfer(self, *arguments: Any, **options: Any) -> None:
+                """Without these two, the Xet client reports its bytes twice, on two bars."""
+
+            set_transfer_postfix_str = update_transfer
+
         def fetch(name: str) -> None:
             try:
                 hf_hub_download(self.name, name, revision=self.commit, tqdm_class=Reporter)

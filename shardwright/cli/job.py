@@ -14,6 +14,8 @@ from shardwright.cli import recipes
 from shardwright.pipelines import graph
 from shardwright.pipelines.records import RunRecord
 from shardwright.pipelines.runner import Runner
+from shardwright.pipelines.store import locked
+from shardwright.pipelines.system import files
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 from shardwright.planning import host
 from shardwright.planning import plan as planner
@@ -96,7 +98,8 @@ def _run(
         done = runner.artifacts
         if makes_engine and done.keys() >= _ENGINE_STAGES | (stages.keys() & {"validate"}):
             validation = done["validate"].metrics if "validate" in done else None
-            artifacts.engine(done, validation).publish(output)
+            with locked(store / "output" / files.value_digest(output.resolve()), "output"):
+                artifacts.engine(done, validation).publish(output)
             record.engine = output
 
 

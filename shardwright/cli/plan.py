@@ -48,11 +48,11 @@ def _describe(plan: planner.Plan) -> str:
     gpu.append(("total", format_size(sum(plan.gpu_bytes.values()))))
     if plan.gpu_budget_bytes is not None:
         gpu.append(("budget", format_size(plan.gpu_budget_bytes)))
-    verdict = (
-        "It does not fit."
-        if plan.problems
-        else f"It fits. The KV cache holds {plan.cache_tokens:,} tokens."
-    )
+    verdict = f"A rank fits its GPU, with a KV cache of {plan.cache_tokens:,} tokens."
+    if plan.gpu is None or not plan.gpu_fits:
+        verdict = "It does not fit." if plan.problems else "It fits."
+    elif plan.problems:
+        verdict += " This machine cannot build it."
     return "\n\n".join(
         [
             f"{plan.parameters:,} parameters",

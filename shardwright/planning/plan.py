@@ -40,6 +40,7 @@ class Plan:
     gpu_bytes: dict[str, int]
     """Of the fullest rank."""
     gpu_budget_bytes: int | None
+    gpu_fits: bool
     cache_tokens: int
     problems: list[str] = field(default_factory=list)
     alternatives: list[str] = field(default_factory=list)
@@ -53,7 +54,9 @@ class Plan:
         return sum(self.stage_disk_bytes.values())
 
     def refusal(self) -> str:
-        nearest = f" These fit: {'; '.join(self.alternatives)}." if self.alternatives else ""
+        nearest = (
+            f" These fit the GPU: {'; '.join(self.alternatives)}." if self.alternatives else ""
+        )
         return " ".join(self.problems) + nearest
 
 
@@ -87,6 +90,7 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
         gpu.name if gpu else None,
         components,
         None if free is None else int(free * blueprint.gpu_fraction),
+        not missing,
         (pages - 1) * PAGE,
     )
     if gpu and missing and "build" in stages:
