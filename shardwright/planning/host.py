@@ -20,7 +20,7 @@ PARENT = 50 * MB
 """The command itself. What is left of the budget is the stages'."""
 
 _PYTHON = 26 * MB
-_HUB = 24 * MB
+_HUB = 110 * MB  # the client, and a chunk of each file that it is fetching
 _NUMPY = 13 * MB
 _MPI = 17 * MB
 _TOKENIZER_BYTES_A_TOKEN = 900
