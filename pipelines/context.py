@@ -11,6 +11,7 @@ from typing import Any
 from shardwright.pipelines.draft import FinishedRank
 from shardwright.pipelines.job import Job, Status
 from shardwright.pipelines.system import files, resources
+from shardwright.pipelines.system.progress import Advance
 
 _REPORT_SECONDS = 0.2
 
@@ -39,7 +40,7 @@ class Context:
         self.scratch.mkdir()
         self.report()
 
-    def progress(self, total: float) -> Callable[[float], None]:
+    def progress(self, total: float) -> Advance:
         """Announce `total` units of work. Call the result, from any thread, with the units done."""
 
         def advance(units: float) -> None:

@@ -1,6 +1,6 @@
 """Writing one file of one rank, block by block."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ from shardwright.checkpoints.floats import Array, from_float32, is_finite, numpy
 from shardwright.checkpoints.stored import View
 from shardwright.models.shards import Shard, Slice
 from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.pipelines.system.progress import Advance
 from shardwright.quantization.scales import QuantizedCheckpoint
 
 
@@ -18,7 +19,7 @@ def write_part(
     shards: Sequence[Shard],
     source: QuantizedCheckpoint,
     block_values: int,
-    advance: Callable[[float], None],
+    advance: Advance,
 ) -> None:
     def blocks(shard: Shard) -> Iterator[Array]:
         for piece in shard.slices:

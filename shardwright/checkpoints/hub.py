@@ -1,7 +1,7 @@
 """The Hugging Face Hub, or its local cache when the Hub cannot be reached."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from tqdm import tqdm
 
 from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.pipelines.system.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Repository:
     def download(
         self,
         names: Iterable[str],
-        progress: Callable[[float], Callable[[float], None]] = lambda total: lambda done: None,
+        progress: Progress = lambda total: lambda done: None,
     ) -> Path:
         """Fetch those of the files that exist and are not cached. Returns their folder."""
         snapshot = _cache(self.name) / "snapshots" / self.commit

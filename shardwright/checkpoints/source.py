@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +9,9 @@ from shardwright.checkpoints import selection, tokenizer_files
 from shardwright.checkpoints.selection import Selection
 from shardwright.pipelines.system import files
 from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.pipelines.system.progress import Progress
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-
-Progress = Callable[[float], Callable[[float], None]]
-"""Takes the units of work ahead, and returns the function to call with the units done."""
 
 
 @dataclass(frozen=True)

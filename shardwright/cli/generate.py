@@ -33,10 +33,8 @@ def main(arguments: list[str]) -> int:
     }
     requests = None if options.input is None else list(_read_requests(options.input, settings))
     with Engine.load(options.engine, device=options.device) as engine:
-        target, device = (
-            engine.manifest.target,
-            "cpu" if engine.readiness.device == "cpu" else "cuda",
-        )
+        target = engine.manifest.target
+        device = "cpu" if engine.readiness.device == "cpu" else "cuda"
         if target.backend == "tensorrt" and (reason := why_plans_cannot_run(target, device)):
             print(f"ONNX Runtime stands in for the TensorRT plans: {reason}.", file=sys.stderr)
         if requests is not None:

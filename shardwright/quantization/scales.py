@@ -1,7 +1,7 @@
 """The quantize stage's artifact: the scales of each whole matrix, for any parallel layout."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from shardwright.checkpoints.floats import Array, to_float32
 from shardwright.checkpoints.stored import View
 from shardwright.models.shards import part_file
 from shardwright.models.tensors import Tensor
+from shardwright.pipelines.system.progress import Advance
 from shardwright.quantization import rounding
 from shardwright.quantization.scheme import Scheme
 
@@ -24,7 +25,7 @@ def write_scales(
     matrices: Sequence[Tensor],
     scheme: Scheme,
     block_values: int,
-    advance: Callable[[float], None],
+    advance: Advance,
 ) -> dict[str, float]:
     """Write the scales of one part. Returns each matrix's relative error."""
     dtype = checkpoint.spec.dtype

@@ -3,7 +3,6 @@
 import gc
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from shardwright.engines import Manifest
 from shardwright.kernels.operands import PAGE
 from shardwright.models.tensors import parameter_count
 from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.pipelines.system.progress import Advance, Progress
 from shardwright.quantization.scales import QuantizedCheckpoint
 from shardwright.runtime.engine import Engine
 from shardwright.runtime.tokenizer import load_tokenizer
@@ -44,7 +44,7 @@ def validate(
     device: str,
     resident: bool,
     scratch: Path,
-    progress: Callable[[float], Callable[[float], None]],
+    progress: Progress,
 ) -> dict[str, Any]:
     """The metrics of the engine in `folder`. Raises if it fails either check."""
     manifest = engines.read_manifest(folder)
@@ -77,7 +77,7 @@ def _spool_logits(
     spool: Path,
     device: str,
     resident: bool,
-    advance: Callable[[float], None],
+    advance: Advance,
 ) -> None:
     """The logits wait on disk, so the engine and the reference are never in memory together."""
     pages = math.ceil(windows.shape[1] / PAGE) + 1
@@ -104,7 +104,7 @@ def _compare(
     windows: Array,
     spool: Path,
     device: str,
-    advance: Callable[[float], None],
+    advance: Advance,
 ) -> tuple[dict[str, float], str]:
     import torch
 

@@ -4,7 +4,7 @@ It runs several variants of the weights at once, stacked along the batch.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardwright.checkpoints.stored import View
 from shardwright.kernels.linear import dequantize, round_rows
 from shardwright.models import tensors
 from shardwright.models.families import family_of, llama
+from shardwright.pipelines.system.progress import Advance
 from shardwright.quantization.scales import QuantizedCheckpoint
 from shardwright.validation import equivalents
 
@@ -50,7 +51,7 @@ class Reference:
         cache_dtype: str,
         length: int,
         device: torch.device,
-        advance: Callable[[float], None],
+        advance: Advance,
     ) -> None:
         self._source, self._variants, self._device, self._advance = (
             source,

@@ -1,6 +1,5 @@
 """Compiling a rank's blocks to plans. The builder sees no weight, and no layer twice."""
 
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ from shardwright.models.layout import rank_layouts
 from shardwright.models.shards import Shard, rank_parts
 from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
 from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.pipelines.system.progress import Progress
 
 
 def build_plans(
     manifest: Manifest,
     rank: int,
     folder: Path,
-    progress: Callable[[float], Callable[[float], None]],
+    progress: Progress,
 ) -> int:
     """Write each distinct block's graph and plan. Returns how many there are."""
     layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
