@@ -4,7 +4,8 @@ import contextlib
 import signal
 import sys
 import threading
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from shardwright.pipelines.system.processes import Command
 from shardwright.pipelines.system.resources import format_size
 
 _SAMPLE_SECONDS = 0.1
+_TIMELINE_POINTS = 200
 _BAR = "{desc:<10} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"
 
 
@@ -25,6 +27,7 @@ class Outcome:
     """The highest sum over the process tree, mapped pages included."""
     peak_process_rss_bytes: int = 0
     error: str | None = None
+    timeline: list[tuple[float, int]] = field(default_factory=list)
 
 
 def supervise(job: Job, command: Command, log: Path) -> Outcome:
@@ -38,6 +41,7 @@ def supervise(job: Job, command: Command, log: Path) -> Outcome:
         processes.kill_tree(process)
         ended.set()
         watcher.join()
+    outcome.timeline = _thinned(outcome.timeline)
     statuses = _statuses(job)
     _note(outcome, [max((status.peak_rss_bytes for status in statuses.values()), default=0)])
     if process.returncode or not all(map(job.draft.finished_rank, job.pending)):
@@ -46,6 +50,7 @@ def supervise(job: Job, command: Command, log: Path) -> Outcome:
 
 
 def _watch(job: Job, pid: int, outcome: Outcome, ended: threading.Event) -> None:
+    started = time.perf_counter()
     pause = 0.5 if sys.stderr.isatty() else 20  # a log file gets few redraws
     with tqdm(
         desc=job.stage.name,
@@ -59,13 +64,22 @@ def _watch(job: Job, pid: int, outcome: Outcome, ended: threading.Event) -> None
     ) as bar:
         while not ended.wait(_SAMPLE_SECONDS):
             with contextlib.suppress(psutil.NoSuchProcess):
-                _note(outcome, [member.memory_info().rss for member in processes.tree(pid)])
+                sizes = [member.memory_info().rss for member in processes.tree(pid)]
+                _note(outcome, sizes)
+                outcome.timeline.append((round(time.perf_counter() - started, 2), sum(sizes)))
             bar.update(sum(min(status.progress, 1) for status in _statuses(job).values()) - bar.n)
 
 
 def _note(outcome: Outcome, sizes: list[int]) -> None:
     outcome.peak_rss_bytes = max(outcome.peak_rss_bytes, sum(sizes))
     outcome.peak_process_rss_bytes = max([outcome.peak_process_rss_bytes, *sizes])
+
+
+def _thinned(samples: list[tuple[float, int]]) -> list[tuple[float, int]]:
+    """The highest sample of each stretch, so that no peak is lost."""
+    stride = len(samples) // _TIMELINE_POINTS + 1
+    stretches = (samples[start : start + stride] for start in range(0, len(samples), stride))
+    return [max(stretch, key=lambda sample: sample[1]) for stretch in stretches]
 
 
 def _statuses(job: Job) -> dict[int, Status]:

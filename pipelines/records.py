@@ -17,6 +17,9 @@ class StageRecord:
     reason: str | None = None
     artifact: Path | None = None
     digest: str | None = None
+    needs: tuple[str, ...] = ()
+    memory_timeline: list[tuple[float, int]] = field(default_factory=list)
+    """Seconds since the stage's processes started, and the sum of their resident memory then."""
 
 
 @dataclass

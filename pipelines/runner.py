@@ -40,13 +40,14 @@ class Runner:
         recipes = {name: self._recipe(stage) for name, stage in self.stages.items()}
         for name, stage in self.stages.items():
             started = time.perf_counter()
-            entry = self.record.stages[name] = StageRecord("failed")
+            entry = self.record.stages[name] = StageRecord("failed", needs=stage.needs)
             try:
                 self._settle(stage, recipes[name], entry)
             except BaseException as error:
                 entry.reason = describe(error)
                 for later in self._remaining():
-                    skipped = StageRecord("skipped", reason=f"{name} failed")
+                    needs = self.stages[later].needs
+                    skipped = StageRecord("skipped", reason=f"{name} failed", needs=needs)
                     self.record.stages.setdefault(later, skipped)
                 raise
             finally:
@@ -136,6 +137,7 @@ class Runner:
         outcome = supervise(job, command, stage_log)
         entry.peak_rss_bytes = outcome.peak_rss_bytes
         entry.peak_process_rss_bytes = outcome.peak_process_rss_bytes
+        entry.memory_timeline = outcome.timeline
         for artifact in self.artifacts.values():
             if changed := artifact.changed_source():
                 job.draft.discard()

@@ -8,14 +8,16 @@ from typing import NoReturn
 
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 
-VERBS = ("plan", "generate")
+VERBS = ("plan", "doctor", "generate", "store")
 
 _HELP = """\
 Turn an LLM checkpoint into validated per-rank inference engines.
 
   shardwright [RECIPE.yaml] [KEY=VALUE ...] [-m]          run the pipeline; -m sweeps
   shardwright plan [RECIPE.yaml] [KEY=VALUE ...] [--json] its memory and disk, before any work
+  shardwright doctor                                      check this machine
   shardwright generate ENGINE "a prompt"                  or: --input REQUESTS.jsonl
+  shardwright store list | verify | prune                 manage the cached artifacts
 
 Groups, chosen as quantize=int8:
 {groups}
@@ -35,7 +37,7 @@ def main() -> NoReturn:
     verb = arguments.pop(0) if arguments and arguments[0] in VERBS else "run"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if verb != "generate" and ({"-h", "--help"} & set(arguments) or not sys.argv[1:]):
+        if verb in ("run", "plan") and ({"-h", "--help"} & set(arguments) or not sys.argv[1:]):
             print(_help())
             sys.exit(0)
         if arguments == ["--version"]:
