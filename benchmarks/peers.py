@@ -1,5 +1,6 @@
-"""The other tools' ways to do the same job: `python peers.py ROUTE SOURCE TARGET [SCHEME]`."""
+"""The other tools' ways to do the same job: `python peers.py ROUTE SOURCE TARGET ...`."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -47,8 +48,32 @@ def model_free(source, target, scheme):
     )
 
 
+def calibrate(source, target, method, windows):
+    """Symmetric int4 in groups of 64, in float32. `windows` is a JSON file of token ids."""
+    import datasets
+    import llmcompressor
+    from llmcompressor.modifiers.awq import AWQModifier
+    from llmcompressor.modifiers.quantization import GPTQModifier
+    from transformers import AutoModelForCausalLM
+
+    ids = json.loads(Path(windows).read_text())
+    weights = {"num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 64}
+    recipe = {"gptq": GPTQModifier, "awq": AWQModifier}[method](
+        config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"]
+    )
+    model = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+    rows = {"input_ids": ids, "attention_mask": [[1] * len(window) for window in ids]}
+    llmcompressor.oneshot(
+        model=model,
+        dataset=datasets.Dataset.from_dict(rows),
+        recipe=recipe,
+        num_calibration_samples=len(ids),
+        max_seq_length=len(ids[0]),
+    )
+    model.save_pretrained(target)
+
+
 if __name__ == "__main__":
     route, *arguments = sys.argv[1:]
-    {"transformers": transformers_split, "oneshot": oneshot, "model_free": model_free}[route](
-        *arguments
-    )
+    routes = {"transformers": transformers_split, "oneshot": oneshot, "model_free": model_free}
+    (routes | {"calibrate": calibrate})[route](*arguments)

@@ -15,6 +15,15 @@ model:
   vocab_size: null
   config: null        # the contents of a config.json, for `plan` without a local source
 
+quantize:
+  group_size: null
+  ignore: []          # patterns such as "*.down" or "layer-000.*"
+  head: false
+  calibration: null   # text, JSON Lines or Parquet: a path, or hf://datasets/OWNER/NAME/FILE
+  column: null
+  window: null        # 512 tokens, or 2048 for a model at least 2048 wide
+  windows: null       # 32, or 128
+
 parallel: {tp: 1, pp: 1, dp: 1}
 device: auto
 

@@ -116,13 +116,20 @@ def _attend_span(queries: Tensor, history: Tensor, layer: Attention) -> Tensor:
     if layer.cache_scales is not None:
         seen *= layer.cache_scales.index_select(2, history[first:])[..., None]
     mask = None if layer.alibi is None else layer.alibi[None, :, None, first:length]
-    if count > 1:
+    causal = count == length and mask is None and length <= (layer.window or length)
+    if count > 1 and not causal:
         positions = torch.arange(length, device=history.device)
         distance = positions[-count:, None] - positions[first:]
         visible = (distance >= 0) & (distance < (layer.window or length))
         mask = visible if mask is None else mask.where(visible, -torch.inf)
     keys, values = seen[:, None]
     mixed = F.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys, values, mask, scale=layer.scale, enable_gqa=True
+        queries.transpose(0, 1)[None],
+        keys,
+        values,
+        mask,
+        is_causal=causal,
+        scale=layer.scale,
+        enable_gqa=True,
     )
     return mixed[0].transpose(0, 1)

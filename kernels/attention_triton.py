@@ -11,6 +11,7 @@ from shardwright.kernels import launch
 from shardwright.kernels.attention import Attention, Batch
 from shardwright.kernels.launch import Value, await_previous, jit
 from shardwright.kernels.operands import PAGE
+from shardwright.kernels.rowwise_triton import round_to
 from shardwright.kernels.transfer import upload
 
 _PAGE = tl.constexpr(PAGE)
@@ -132,12 +133,8 @@ def _rotate_and_store(
 
     cell = (head - HEADS).to(tl.int64) * pages * _PAGE + tl.load(Cells + token)
     if Scales is not None:
-        reach: tl.constexpr = 127.0 if Cache.dtype.element_ty == tl.int8 else 448.0
-        scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-12)[:, None] / reach
+        x, scale = round_to(x, tl.max(tl.abs(x), 1)[:, None], Cache)
         tl.store(Scales + cell, scale, (head >= HEADS) & (head < HEADS + 2 * KV_HEADS))
-        x = tl.clamp(x / scale, -reach, reach)
-        if Cache.dtype.element_ty == tl.int8:
-            x = tl.floor(x + 0.5)
     tl.store(Cache + cell * SIZE + feature, x.to(Cache.dtype.element_ty), real & (head >= HEADS))
 
 

@@ -13,6 +13,8 @@ Bound = Callable[[Tensor, Tensor | None], Tensor]
 """A layer with its weights, as a function of the input and the residual."""
 
 FP8_MAX = 448.0
+INT8_REACH = 127.50002
+"""compressed-tensors' 127.5, and a little more so that a negative peak is never a tie."""
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -29,7 +31,7 @@ def normalize(x: Tensor, norm: Norm[Tensor]) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
 
-def dequantize(weight: Tensor, scale: Tensor | None) -> Tensor:
+def dequantize(weight: Tensor, scale: Tensor | None, zero: Tensor | None = None) -> Tensor:
     """Stored rows as float32."""
     if weight.dtype == torch.uint8:
         values = torch.stack([weight & 15, weight >> 4], dim=-1).float().sub_(8)
@@ -40,27 +42,32 @@ def dequantize(weight: Tensor, scale: Tensor | None) -> Tensor:
         values = weight.float()
     if scale is None:
         return values
-    return values.view(*scale.shape, -1).mul_(scale.float()[..., None]).flatten(1)
+    groups = values.view(*scale.shape, -1)
+    if zero is not None:
+        groups -= zero[..., None]
+    return groups.mul_(scale.float()[..., None]).flatten(1)
 
 
 def round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each row as int8 or float8 values, and the float32 scale that brings it back."""
-    reach = 127.0 if dtype == torch.int8 else FP8_MAX
+    reach = INT8_REACH if dtype == torch.int8 else FP8_MAX
     scale = x.float().abs().amax(-1, keepdim=True).clamp_(min=1e-12) / reach
-    values = (x / scale).clamp_(-reach, reach)
-    return (values.round_() if dtype == torch.int8 else values).to(dtype), scale
+    if dtype == torch.int8:
+        return (x / scale).round_().clamp_(-128, 127).to(dtype), scale
+    return (x / scale).clamp_(-reach, reach).to(dtype), scale
 
 
 def matmul(x: Tensor, layer: Linear[Tensor]) -> Tensor:
     """x @ weight.T in float32, widening a few rows of the weight at a time."""
-    weight, scale = layer.weight, layer.scale
-    if weight.dtype == torch.float8_e4m3fn:
+    weight = layer.weight
+    if layer.rounds_input:
         x = dequantize(*round_rows(x, weight.dtype))
     x, step = x.float(), max(16, _WIDENED_VALUES // x.shape[1])
     product = x.new_empty(len(x), len(weight))
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
-        widened = dequantize(weight[rows], None if scale is None else scale[rows])
+        beside = (None if part is None else part[rows] for part in (layer.scale, layer.zero))
+        widened = dequantize(weight[rows], *beside)
         torch.mm(x, widened.T, out=product[:, rows])
     return product
 

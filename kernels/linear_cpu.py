@@ -14,7 +14,7 @@ _Kernel = Callable[[Tensor], Tensor]
 
 
 def bind(layer: Linear[Tensor]) -> plain.Bound:
-    kernel, most_tokens = _kernel(layer.weight, layer.scale)
+    kernel, most_tokens = _kernel(layer)
 
     def multiply(x: Tensor, layer: Linear[Tensor]) -> Tensor:
         return kernel(x) if kernel and len(x) <= most_tokens else plain.matmul(x, layer)
@@ -22,12 +22,13 @@ def bind(layer: Linear[Tensor]) -> plain.Bound:
     return partial(plain.linear, layer=layer, multiply=multiply)
 
 
-def _kernel(weight: Tensor, scale: Tensor | None) -> tuple[_Kernel | None, int]:
+def _kernel(layer: Linear[Tensor]) -> tuple[_Kernel | None, int]:
     """A kernel that takes these weights, and the most tokens for which it is the faster way."""
+    weight, scale = layer.weight, layer.scale
     if scale is None:
         return partial(F.linear, weight=weight), 1 << 30 if weight.dtype == torch.float32 else 6
     # The packed kernels are vectorised for bfloat16 alone.
-    if scale.dtype == torch.bfloat16 and weight.shape[1] % 16 == 0:
+    if scale.dtype == torch.bfloat16 and weight.shape[1] % 16 == 0 and layer.zero is None:
         if weight.dtype == torch.int8 and scale.shape[1] == 1:
             row_scale = scale.flatten()
             return lambda x: torch._weight_int8pack_mm(x, weight, row_scale), 32

@@ -13,6 +13,7 @@ from shardwright.kernels.operands import Linear
 from shardwright.kernels.rowwise_triton import finish, prepare
 
 _MOST_FOR_PACKED = 256  # tokens. Past this it is faster to expand the weights for cuBLAS
+_LEAST_FOR_INT8 = 17  # tokens, as cuBLAS demands
 
 
 def bind(layer: Linear[Tensor]) -> plain.Bound:
@@ -28,6 +29,8 @@ def bind(layer: Linear[Tensor]) -> plain.Bound:
     many = partial(_expanded, layer=layer)
     if _fits_fp8_matmul(layer) and scale is not None:
         many = partial(_fp8, layer=layer, row_scales=scale.float().T)
+    elif layer.rounds_input and weight.dtype == torch.int8 and _is_aligned(weight):
+        many = partial(_int8, layer=layer)
 
     def run(x: Tensor, residual: Tensor | None) -> Tensor:
         if one and len(x) == 1:
@@ -44,15 +47,27 @@ def _expanded(x: Tensor, residual: Tensor | None, layer: Linear[Tensor]) -> Tens
     return finish(prepare(x, layer.norm)[0] @ weight.T, layer, residual)
 
 
+def _is_aligned(weight: Tensor) -> bool:
+    return weight.shape[0] % 16 == weight.shape[1] % 16 == 0
+
+
+def _int8(x: Tensor, residual: Tensor | None, layer: Linear[Tensor]) -> Tensor:
+    if len(x) < _LEAST_FOR_INT8:
+        return _expanded(x, residual, layer)
+    rounded, scales = prepare(x, layer.norm, layer.weight.dtype)
+    return finish(torch._int_mm(rounded, layer.weight.T), layer, residual, scales)
+
+
 def _fits_fp8_matmul(layer: Linear[Tensor]) -> bool:
     weight = layer.weight
-    aligned = weight.shape[0] % 16 == weight.shape[1] % 16 == 0
     bfloat16 = layer.scale is not None and layer.scale.dtype == torch.bfloat16
-    return weight.dtype == torch.float8_e4m3fn and weight.is_cuda and aligned and bfloat16
+    return (
+        weight.dtype == torch.float8_e4m3fn and weight.is_cuda and _is_aligned(weight) and bfloat16
+    )
 
 
 def _fp8(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], row_scales: Tensor) -> Tensor:
-    rounded, scales = prepare(x, layer.norm, to_fp8=True)
+    rounded, scales = prepare(x, layer.norm, layer.weight.dtype)
     assert scales is not None
     product = torch._scaled_mm(
         rounded, layer.weight.T, scales, row_scales, out_dtype=x.dtype, use_fast_accum=True

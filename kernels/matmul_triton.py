@@ -48,8 +48,8 @@ def matmul(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Ti
         parts = x.new_empty(*grid, tiling.rows, tiling.tokens, dtype=torch.float32)
         counters = _counters(x.device)
     _matmul[grid](
-        x, layer.weight, layer.scale, out, layer.bias, residual, parts, counters, tokens,
-        width, columns, packing.group_of(layer), packing.unit_of(layer),
+        x, layer.weight, layer.scale, layer.zero, out, layer.bias, residual, parts, counters,
+        tokens, width, columns, packing.group_of(layer), packing.unit_of(layer),
         layer.activation, layer.gated, tiling.tokens, tiling.rows, tiling.splits,
         num_warps=tiling.warps, num_stages=4, **launch.chained(),
     )  # fmt: skip
@@ -80,10 +80,10 @@ def _nibbles(
 
 @jit(do_not_specialize=["tokens"])
 def _matmul(
-    X: Value, W: Value, Scale: Value, Out: Value, Bias: Value, Residual: Value, Parts: Value,
-    Counters: Value, tokens: Value, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
-    UNIT: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr,
-    ROWS: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+    X: Value, W: Value, Scale: Value, Zero: Value, Out: Value, Bias: Value, Residual: Value,
+    Parts: Value, Counters: Value, tokens: Value, N: tl.constexpr, K: tl.constexpr,
+    GROUP: tl.constexpr, UNIT: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     FEATURES: tl.constexpr = ROWS // 2 if GATED else ROWS
     INT4: tl.constexpr = W.dtype.element_ty == tl.int16
@@ -101,13 +101,18 @@ def _matmul(
     inputs, real = X + token * K + first, token < tokens
     y = tl.zeros([ROWS, TOKENS], tl.float32)
     for unit in range(SHARE // UNIT):
+        group = rows * (K // GROUP) + (first + unit * UNIT) // GROUP
         if GROUP < K:
-            scales = tl.load(Scale + rows * (K // GROUP) + (first + unit * UNIT) // GROUP)[:, None]
+            scales = tl.load(Scale + group)[:, None]
+        if Zero is not None:
+            zeros = tl.load(Zero + group)[:, None]
         if INT4:
             k = tl.arange(0, UNIT // 4)
             words = tl.load(weights[:, None] + unit * (UNIT // 4) + k[None, :])
             for quarter in tl.static_range(4):
                 w = _nibbles(words, quarter, X.dtype.element_ty, CHAINED)
+                if Zero is not None:
+                    w -= zeros
                 x = tl.load(
                     inputs + unit * UNIT + quarter * (UNIT // 4) + k[:, None], real, other=0.0
                 )
@@ -115,6 +120,8 @@ def _matmul(
         else:
             k = unit * UNIT + tl.arange(0, UNIT)
             w = tl.load(weights[:, None] + k[None, :]).to(X.dtype.element_ty)
+            if Zero is not None:
+                w -= zeros
             y = tl.dot(
                 w * scales if GROUP < K else w, tl.load(inputs + k[:, None], real, other=0.0), y
             )

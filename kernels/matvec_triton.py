@@ -27,8 +27,8 @@ def matvec(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Ti
     out = x.new_empty(1, width)
     _matvec[triton.cdiv(width, tiling.rows),](
         x, weight.view(torch.int32) if weight.dtype == torch.int16 else weight, layer.scale,
-        norm.weight if norm else None, norm.eps if norm else 0.0, out, layer.bias, residual,
-        width, x.shape[1], packing.group_of(layer), packing.unit_of(layer),
+        layer.zero, norm.weight if norm else None, norm.eps if norm else 0.0, out, layer.bias,
+        residual, width, x.shape[1], packing.group_of(layer), packing.unit_of(layer),
         layer.activation, layer.gated, tiling.rows, tiling.columns,
         num_warps=tiling.warps, **launch.chained(),
     )  # fmt: skip
@@ -37,7 +37,7 @@ def matvec(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Ti
 
 @jit
 def _matvec(
-    X: Value, W: Value, Scale: Value, Norm: Value, eps: Value, Out: Value, Bias: Value,
+    X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, eps: Value, Out: Value, Bias: Value,
     Residual: Value, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -48,9 +48,9 @@ def _matvec(
         tl.int64
     )
     if W.dtype.element_ty == tl.int32:
-        y, squares = _sum_int4(X, W, Scale, Norm, rows, K, GROUP, UNIT, COLUMNS, CHAINED)
+        y, squares = _sum_int4(X, W, Scale, Zero, Norm, rows, K, GROUP, UNIT, COLUMNS, CHAINED)
     else:
-        y, squares = _sum(X, W, Scale, Norm, rows, K, GROUP, COLUMNS, CHAINED)
+        y, squares = _sum(X, W, Scale, Zero, Norm, rows, K, GROUP, COLUMNS, CHAINED)
     if Norm is not None:
         y *= tl.rsqrt(squares / K + eps)
     up = y
@@ -61,7 +61,7 @@ def _matvec(
 
 @jit
 def _sum(
-    X: Value, W: Value, Scale: Value, Norm: Value, rows: Value, K: tl.constexpr,
+    X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, rows: Value, K: tl.constexpr,
     GROUP: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> Value:  # fmt: skip
     """The first weights are already on their way while the kernel before this one finishes."""
@@ -86,8 +86,11 @@ def _sum(
                 tl.float32, bitcast=True
             ) - 8388736.0
         w = w.to(tl.float32)
+        group = rows[:, None] * (K // GROUP) + k // GROUP
+        if Zero is not None:
+            w -= tl.load(Zero + group, real, other=0.0)
         if GROUP < K:
-            w *= tl.load(Scale + rows[:, None] * (K // GROUP) + k // GROUP, real, other=0.0)
+            w *= tl.load(Scale + group, real, other=0.0)
         sums += _fold(w * x, FOLD)
     y = tl.sum(sums, 1)
     if Scale is not None and GROUP == K:
@@ -97,7 +100,7 @@ def _sum(
 
 @jit
 def _sum_int4(
-    X: Value, W: Value, Scale: Value, Norm: Value, rows: Value, K: tl.constexpr,
+    X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, rows: Value, K: tl.constexpr,
     GROUP: tl.constexpr, UNIT: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> Value:  # fmt: skip
     """A masked nibble is read as a denormal float, so a weight costs one AND and one FMA."""
@@ -114,11 +117,9 @@ def _sum_int4(
             W + rows[:, None] * (K // 8) + word, real, other=0, eviction_policy="evict_first"
         )
         k = 8 * (start + FOLD * tl.arange(0, COLUMNS // 8 // FOLD)[None, :])
-        scales = tl.load(
-            Scale + rows[:, None] * (K // GROUP) + k // GROUP,
-            (k < K) | (K % COLUMNS == 0),
-            other=0.0,
-        )
+        group, within = rows[:, None] * (K // GROUP) + k // GROUP, (k < K) | (K % COLUMNS == 0)
+        scales = tl.load(Scale + group, within, other=0.0)
+        middle = 8.0 if Zero is None else 8.0 + tl.load(Zero + group, within, other=0.0)
         await_previous(CHAINED)
         pair = word // WORDS * (UNIT // 2) + word % WORDS
         part, total = tl.zeros(w.shape, tl.float32), tl.zeros_like(squares)
@@ -131,7 +132,7 @@ def _sum_int4(
             total += even + odd
             part += _nibble_times(w, 4 * quarter, even)
             part += _nibble_times(w, 4 * quarter + 16, odd)
-        sums += (_fold(part, FOLD) * 2.0**49 - 8 * _fold(total, FOLD)) * scales
+        sums += (_fold(part, FOLD) * 2.0**49 - middle * _fold(total, FOLD)) * scales
     return tl.sum(sums, 1), tl.sum(squares)
 
 

@@ -22,17 +22,18 @@ class Norm(Generic[T]):
 
 @dataclass(frozen=True)
 class Linear(Generic[T]):
-    """activation(norm(x) @ weight.T + bias), to which the caller may add a residual.
-
-    With float8 weights the input may be rounded to float8 too, with a scale for each token.
-    """
+    """activation(norm(x) @ weight.T + bias), to which the caller may add a residual."""
 
     weight: T
     """[N, K]. The dtype gives the format: a float, int8, float8, or uint8 [N, K / 2] for int4."""
     scale: T | None = None
-    """[N, groups]"""
+    """[N, groups]. The scales of int4 may be negative."""
     bias: T | None = None
     norm: Norm[T] | None = None
     activation: Activation | None = None
     gated: bool = False
     """The activation of the first half of the features multiplies the second half."""
+    zero: T | None = None
+    """Of the scale's shape and dtype: a weight is (its value - zero) * scale."""
+    rounds_input: bool = False
+    """The input may be rounded to the weight's 8-bit type, with a scale for each token."""

@@ -44,15 +44,16 @@ def expand(layer: Linear[Tensor], dtype: torch.dtype) -> Tensor:
     rows, columns = len(layer.weight), columns_of(layer)
     out = torch.empty(rows, columns, dtype=dtype, device=layer.weight.device)
     _expand[triton.cdiv(rows, 8), triton.cdiv(columns, 512)](
-        layer.weight, layer.scale, out, rows, columns, group_of(layer), unit_of(layer), 8, 512
-    )
+        layer.weight, layer.scale, layer.zero, out, rows, columns,
+        group_of(layer), unit_of(layer), 8, 512,
+    )  # fmt: skip
     return out
 
 
 @jit
 def _expand(
-    W: Value, Scale: Value, Out: Value, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
-    UNIT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    W: Value, Scale: Value, Zero: Value, Out: Value, N: tl.constexpr, K: tl.constexpr,
+    GROUP: tl.constexpr, UNIT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -64,5 +65,7 @@ def _expand(
         values = ((tl.load(W + row * (K // 2) + k // 2, real) >> (k % 2 * 4)) & 15) - 8
     else:
         values = tl.load(W + row * K + k, real)
-    scales = tl.load(Scale + row * (K // GROUP) + k // GROUP, real)
-    tl.store(Out + row * K + k, values.to(tl.float32) * scales, real)
+    group, values = row * (K // GROUP) + k // GROUP, values.to(tl.float32)
+    if Zero is not None:
+        values -= tl.load(Zero + group, real)
+    tl.store(Out + row * K + k, values * tl.load(Scale + group, real), real)

@@ -14,7 +14,7 @@ from shardwright.quantization.scheme import Scheme
 if TYPE_CHECKING:
     from shardwright.checkpoints.convert import Checkpoint
     from shardwright.pipelines.store import Artifact
-    from shardwright.quantization.scales import QuantizedCheckpoint
+    from shardwright.quantization.quantized import QuantizedCheckpoint
 
 Inputs = Mapping[str, "Artifact"]
 
@@ -50,7 +50,7 @@ def checkpoint(inputs: Inputs) -> "Checkpoint":
 
 
 def quantized(inputs: Inputs) -> "QuantizedCheckpoint":
-    from shardwright.quantization.scales import QuantizedCheckpoint
+    from shardwright.quantization.quantized import QuantizedCheckpoint
 
     return QuantizedCheckpoint(checkpoint(inputs), scheme(inputs), inputs["quantize"].path)
 

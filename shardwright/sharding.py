@@ -11,7 +11,8 @@ from shardwright.checkpoints.stored import View
 from shardwright.models.shards import Shard, Slice
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.progress import Advance
-from shardwright.quantization.scales import QuantizedCheckpoint
+from shardwright.quantization import rounding
+from shardwright.quantization.quantized import QuantizedCheckpoint
 
 
 def write_part(
@@ -34,23 +35,25 @@ def write_part(
 def _slice_blocks(
     shard: Shard, piece: Slice, source: QuantizedCheckpoint, size: int
 ) -> Iterator[Array]:
-    tensor, columns = piece.tensor, piece.columns
-    view = source.checkpoint.views[tensor.name]
+    tensor, columns, scheme = piece.tensor, piece.columns, source.scheme
+    view, kind = source.view(tensor), shard.name.rpartition(".")[2]
     real = range(piece.rows.start, min(piece.rows.stop, view.shape[0]))
-    if shard.name.endswith(".scale"):
-        width = tensor.shape(source.checkpoint.spec)[1] // source.scheme.group_within(columns)
+    if kind in ("scale", "zero"):
+        read = source.scales if kind == "scale" else source.zeros
+        width = view.shape[1] // scheme.group_within(columns)
         yield from (
-            source.scales(tensor, rows, columns)
-            for rows in reading.row_blocks(real, width, size // 8)
+            read(tensor, rows, columns) for rows in reading.row_blocks(real, width, size // 8)
         )
-        return
-    for rows in reading.row_blocks(real, len(columns), size):
-        if source.scheme.applies_to(tensor):
-            yield source.values(tensor, rows, columns)
-        else:
+    elif scheme.applies_to(tensor):
+        # Integers take less room than floats, and GPTQ's and AWQ's are stored column by column.
+        size *= 4 if view.pieces[0].packing else 1
+        for rows in reading.row_blocks(real, len(columns), size):
+            yield rounding.pack(source.values(tensor, rows, columns), scheme)
+    else:
+        for rows in reading.row_blocks(real, len(columns), size):
             yield _cast(reading.read(view, rows, columns), view, shard.dtype)
     if padding := len(piece.rows) - len(real):
-        yield np.zeros((padding, len(columns)), numpy_dtype(shard.dtype))
+        yield np.zeros((padding, *shard.shape[1:]), numpy_dtype(shard.dtype))
 
 
 def _cast(block: Array, view: View, dtype: str) -> Array:

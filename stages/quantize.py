@@ -1,33 +1,62 @@
-"""Find the scales of every matrix. The values are rounded later, as each rank writes its slice."""
+"""Quantize whole matrices. Plain rounding finds only scales: each rank rounds its own slice."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shardwright import artifacts
+from shardwright import artifacts, engines, hardware
 from shardwright.models.shards import part_file
-from shardwright.models.tensors import model_tensors
+from shardwright.models.tensors import Tensor, layer_part, model_tensors
 from shardwright.pipelines.context import Context
-from shardwright.pipelines.system.files import write_json
+from shardwright.pipelines.graph import Survey
+from shardwright.pipelines.system import files, resources
 from shardwright.planning import host
-from shardwright.quantization.scheme import Method, choose_scheme
+from shardwright.quantization.scheme import Scheme
+from shardwright.quantization.settings import Settings, choose_scheme
+
+if TYPE_CHECKING:
+    from shardwright.quantization.quantized import Report
 
 
-def run(context: Context, method: Method, group_size: int | None) -> dict[str, Any]:
-    spec = artifacts.model(context.inputs).spec
-    scheme = choose_scheme(spec, method, group_size)
-    write_json(context.output / artifacts.SCHEME, scheme)
-    matrices = list(filter(scheme.applies_to, model_tensors(spec)))
-    if not matrices:
-        return vars(scheme)
+def survey(inputs: artifacts.Inputs, memory: int, device: str, recipe: dict[str, Any]) -> Survey:
+    if not (settings := Settings(**recipe)).calibrates:
+        return Survey()
+    from shardwright.quantization.calibration import texts
+
+    text = files.file_digest(texts.locate(settings.calibration))
+    return Survey(identity=[text, hardware.numerics(device), resources.cores()])
+
+
+def run(context: Context, device: str, recipe: dict[str, Any]) -> dict[str, Any]:
+    spec, settings = artifacts.model(context.inputs).spec, Settings(**recipe)
+    scheme = choose_scheme(spec, settings)
+    files.write_json(context.output / artifacts.SCHEME, scheme)
+    metrics = {key: value for key, value in vars(scheme).items() if key != "floats"}
+    if settings.method == "none":
+        return metrics
+    matrices, reports = list(filter(scheme.applies_to, model_tensors(spec))), list["Report"]()
+    if settings.calibrates:
+        metrics["calibration_tokens"], reports = _calibrate(context, scheme, settings, device)
+        matrices = [tensor for tensor in matrices if not tensor.is_layer_matrix]
+    merged: Report = {"relative_errors": {}}
+    for report in (*reports, *_round_plainly(context, scheme, matrices)):
+        for kind, figures in report.items():
+            merged.setdefault(kind, {}).update(figures)
+    worst = max(merged["relative_errors"].values(), default=0.0)
+    return metrics | {"worst_relative_error": worst, **merged}
+
+
+def _round_plainly(context: Context, scheme: Scheme, matrices: list[Tensor]) -> Iterable["Report"]:
     from shardwright.quantization.scales import write_scales
 
-    advance = context.progress(sum(math.prod(tensor.shape(spec)) for tensor in matrices))
-    pace = host.streaming(scheme, 1, context.memory, context.threads)
+    checkpoint = artifacts.checkpoint(context.inputs)
+    advance = context.progress(sum(math.prod(t.shape(checkpoint.spec)) for t in matrices))
+    pace = host.scanning(context.memory, context.threads)
     write = partial(
         write_scales,
-        checkpoint=artifacts.checkpoint(context.inputs),
+        checkpoint=checkpoint,
         scheme=scheme,
         block_values=pace.block_values,
         advance=advance,
@@ -36,6 +65,29 @@ def run(context: Context, method: Method, group_size: int | None) -> dict[str, A
         part_file(part): partial(write, matrices=list(members))
         for part, members in groupby(matrices, lambda tensor: tensor.part)
     }
-    results = context.write_files(writers, pace.threads)
-    errors = {name: error for result in results.values() for name, error in result.items()}
-    return {**vars(scheme), "worst_relative_error": max(errors.values()), "relative_errors": errors}
+    return context.write_files(writers, pace.threads).values()
+
+
+def _calibrate(
+    context: Context, scheme: Scheme, settings: Settings, device: str
+) -> tuple[int, list["Report"]]:
+    from shardwright.quantization.calibration import texts
+    from shardwright.runtime.tokenizer import load_tokenizer
+
+    model, device = artifacts.model(context.inputs), hardware.settle_device(device)
+    folder = context.inputs["convert"].path / engines.TOKENIZER
+    windows = texts.windows(settings, model.spec, load_tokenizer(folder, model.tokenizer))
+
+    from shardwright.planning.calibration import spills
+    from shardwright.quantization.calibration.layers import Calibrator
+    from shardwright.quantization.quantized import QuantizedCheckpoint
+
+    result = QuantizedCheckpoint(artifacts.checkpoint(context.inputs), scheme, context.output)
+    extent, layers = (len(windows), len(windows[0])), range(model.spec.layers)
+    spill = context.scratch if spills(model.spec, extent, device, context.memory) else None
+    calibrator = Calibrator(result, windows, device, spill, context.progress(len(layers)))
+    reports: list[Report] = []
+    for layer in layers:  # one by one: none may start after another has failed
+        write = partial(calibrator.write_layer, layer=layer)
+        reports += context.write_files({part_file(layer_part(layer)): write}).values()
+    return math.prod(extent), reports

@@ -21,6 +21,9 @@ from shardwright.pipelines.system.errors import describe
 from shardwright.runtime import ranks
 from shardwright.runtime.collectives import Collectives
 from shardwright.runtime.worker import Seat, Worker
+from shardwright.validation.samples import DEFAULT_TEXT
+
+CALIBRATION = (f"quantize.calibration={DEFAULT_TEXT}", "quantize.window=64", "quantize.windows=20")
 
 
 class Workshop:
@@ -103,6 +106,14 @@ def assert_matches(engine, model, tokens=None, tolerance=1e-3):
     with torch.inference_mode():
         expected = model(torch.tensor([tokens])).logits[0, :, :vocab].float().log_softmax(-1)
     torch.testing.assert_close(logprobs(engine, tokens), expected, atol=tolerance, rtol=0)
+
+
+def assert_close_when_rounded(engine, model):
+    """A last bit can flip an activation's rounding, so the mean difference is what counts."""
+    tokens = np.random.default_rng(1).integers(engine.manifest.spec.vocab, size=70).tolist()
+    with torch.inference_mode():
+        expected = model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+    assert (logprobs(engine, tokens) - expected).abs().mean() < 5e-2
 
 
 def play_in_process(monkeypatch):

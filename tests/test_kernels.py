@@ -18,7 +18,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter has no bfloat16 arithmetic.
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
-FP8_ROUNDING = 0.08  # whether the inputs are rounded to float8 depends on the kernel
+ROUNDING = {"fp8": 0.08, "int8 rounds": 0.03}  # whether inputs are rounded depends on the kernel
 
 FORMS = {
     "bare": {},
@@ -41,6 +41,7 @@ def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, col
     def normal(*shape, std=1.0, mean=0.0):
         return (torch.randn(shape) * std + mean).to(device, dtype)
 
+    kind, *extras = kind.split()
     weight, reach = {
         "float": lambda: (normal(rows, columns, std=0.05), None),
         "int8": lambda: (torch.randint(-128, 128, (rows, columns), dtype=torch.int8), 128),
@@ -57,6 +58,9 @@ def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, col
         norm = Norm(
             normal(columns, std=0.2, mean=1), normal(columns) if norm == "layer" else None, 1e-5
         )
+    if "zeros" in extras:
+        form["zero"] = torch.randint(-8, 8, scale.shape).to(scale)
+    form["rounds_input"] = kind == "fp8" or "rounds" in extras
     return Linear(weight.to(device), scale, normal(rows) if bias else None, norm, **form)
 
 
@@ -77,6 +81,10 @@ FORMATS = [
     ("int4", 32),
     ("int4", 8),
     ("fp8", 0),
+    ("int8 rounds", 0),
+    ("int8 zeros", 0),
+    ("int4 zeros", 128),
+    ("int4 zeros", 0),
 ]
 
 
@@ -90,7 +98,7 @@ def test_linear_on_triton(kind, group, form, dtype, tokens):
     if tokens == 260 and DEVICE.type == "cpu" and form != "bare":
         pytest.skip("slow in the interpreter, and the same kernels run at 5 tokens")
     layer = random_layer(kind, group, dtype, DEVICE, **FORMS[form])
-    tolerance = FP8_ROUNDING if kind == "fp8" else TOLERANCE[dtype]
+    tolerance = ROUNDING.get(kind, TOLERANCE[dtype])
     check_linear(triton_kernels().bind, layer, tokens, dtype, DEVICE, tolerance)
 
 
@@ -98,7 +106,8 @@ def test_linear_on_triton(kind, group, form, dtype, tokens):
 @pytest.mark.parametrize("tokens", [1, 5, 40])
 def test_linear_on_the_cpu_kernels(kind, group, tokens):
     layer = random_layer(kind, group, torch.bfloat16, "cpu", rows=1104, **FORMS["gated"])
-    check_linear(linear_cpu.bind, layer, tokens, torch.bfloat16, "cpu", TOLERANCE[torch.bfloat16])
+    tolerance = ROUNDING[kind] if "rounds" in kind else TOLERANCE[torch.bfloat16]
+    check_linear(linear_cpu.bind, layer, tokens, torch.bfloat16, "cpu", tolerance)
 
 
 def random_batch(spans, pairs):
@@ -160,7 +169,7 @@ def test_attention(spans, dtype, heads, kv_heads, size, extras):
         layer, cache=layer.cache.clone(), cache_scales=stored and layer.cache_scales.clone()
     )
     qkv = torch.randn(len(batch.slots), (heads + 2 * kv_heads) * size).to(DEVICE, dtype)
-    tolerance = FP8_ROUNDING if "fp8" in extras else TOLERANCE[dtype]
+    tolerance = ROUNDING["fp8"] if "fp8" in extras else TOLERANCE[dtype]
     assert (
         error(triton_kernels().attend(qkv, batch, layer), attention.attend(qkv, batch, twin))
         < tolerance

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from harness import CALIBRATION
 
 from shardwright import ShardwrightError
 from shardwright.cli import plan
@@ -51,9 +52,9 @@ def test_qwen_72b_on_two_a6000s(planned):
     assert planned(*words, "quantize=int4")["fits"]
 
 
-@pytest.mark.parametrize("method", ["none", "int8", "int4", "fp8"])
+@pytest.mark.parametrize("method", ["none", "int8", "int4", "fp8", "gptq", "smoothquant"])
 def test_the_planned_disk_is_what_is_written(planned, shop, llama, method):
-    words = (f"quantize={method}", "parallel.tp=4")
+    words = (f"quantize={method}", "parallel.tp=4", *CALIBRATION)
     expected = planned("model.source=model", *words)["disk_bytes"]
     shop.build(*words)
     assert sum(

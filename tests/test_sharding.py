@@ -93,10 +93,9 @@ def test_the_block_size_never_changes_a_byte(shop, monkeypatch, family, method):
     tiny.save(family, shop.folder / "model", dtype=torch.float16)
     words = (f"quantize={method}", "parallel.tp=3")
     expected = weights_of(shop.build(*words).engine)
-    monkeypatch.setattr(
-        host, "streaming", lambda *_: host.Streaming(1, 1, threads=1, block_values=700)
-    )
-    monkeypatch.setattr(reading, "_WORTH_A_SEEK", 1)
+    monkeypatch.setattr(host, "_pace", lambda *_: host.Streaming(1, 1, threads=1, block_values=700))
+    monkeypatch.setattr(reading, "_WORTH_A_SEEK", 200)
+    monkeypatch.setattr(reading, "_MOST_GAP_BYTES", 1000)
     assert weights_of(shop.build(*words, "force=all").engine) == expected
 
 
@@ -111,18 +110,18 @@ def test_rounding_is_within_a_step(form, dtype, seed, exponent):
     scheme = Scheme(*form)
     block = (np.random.default_rng(seed).normal(size=(5, 32)) * 10**exponent).astype(np.float32)
     block[1], block[2, :8] = 0, 0
-    scales = rounding.find_scales(block, scheme, dtype)
+    scales = rounding.find_scales(rounding.find_peaks(block, scheme), scheme, dtype)
     stored = rounding.quantize(block.copy(), scales, scheme)
     back, step = (
-        rounding.dequantize(stored, scales, scheme),
-        floats.to_float32(scales).repeat(32 // scales.shape[1], 1),
+        rounding.dequantize(stored, scales),
+        abs(floats.to_float32(scales)).repeat(32 // scales.shape[1], 1),
     )
     assert not back[block == 0].any()
     assert (
         abs(back - block)
         <= (abs(block) / 15 + step / 500 if scheme.method == "fp8" else 1.01 * step)
     ).all()
-    as_torch = torch.from_numpy(stored).view(getattr(torch, scheme.storage))
+    as_torch = torch.from_numpy(rounding.pack(stored, scheme)).view(getattr(torch, scheme.storage))
     assert np.array_equal(
         linear.dequantize(as_torch, torch.from_numpy(floats.to_float32(scales))), back
     )

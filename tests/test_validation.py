@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from harness import CALIBRATION
 
 from shardwright import sharding
 from shardwright.planning import host
@@ -16,6 +17,9 @@ SCHEMES = [
     "quantize=int8",
     "quantize=int4",
     "quantize=fp8",
+    "quantize=gptq",
+    "quantize=awq",
+    "quantize=smoothquant",
     "limits.kv_dtype=int8",
     "limits.kv_dtype=fp8",
 ]
@@ -30,6 +34,7 @@ def test_one_wrong_tensor_fails(shop, llama, monkeypatch, scheme, dtype):
         "parallel.tp=2",
         "until=validate",
         "validate.window=96",
+        *CALIBRATION,
     )
     assert shop.build(*words).stages["validate"].metrics["top1_agreement"] > 0.3
     write_part = sharding.write_part

@@ -9,7 +9,7 @@ stages:
       revision: ${model.revision}
   convert:
     _target_: shardwright.stages.convert.run
-    version: 1
+    version: 2
     needs: [download]
     settings:
       dtype: ${model.dtype}
@@ -18,9 +18,12 @@ stages:
       vocab_size: ${model.vocab_size}
   quantize:
     _target_: shardwright.stages.quantize.run
-    version: 1
+    survey: shardwright.stages.quantize.survey
+    version: 2
     needs: [convert]
-    settings: ${quantize}
+    settings:
+      recipe: ${quantize}
+      device: ${device}
   shard:
     _target_: shardwright.stages.shard.run
     survey: shardwright.stages.shard.survey

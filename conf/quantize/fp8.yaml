@@ -1,2 +1,1 @@
 method: fp8
-group_size: null

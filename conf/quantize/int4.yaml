@@ -1,2 +1,1 @@
 method: int4
-group_size: null

@@ -1,2 +1,1 @@
 method: int8
-group_size: null

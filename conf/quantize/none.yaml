@@ -1,2 +1,1 @@
 method: none
-group_size: null

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from shardwright.checkpoints import pickles, safetensors, selection
+from shardwright.checkpoints import pickles, quantized, safetensors, selection
 from shardwright.checkpoints.source import Source
 from shardwright.checkpoints.stored import Stored, View
 from shardwright.models import tensors
@@ -44,20 +44,29 @@ def open_checkpoint(source: Source, corrections: Corrections) -> Checkpoint:
     else:
         stored = _merge_shards(source)
     config = corrected(config, corrections)
-    dtypes = Counter(view.dtype for view in stored.values() if len(view.shape) == 2)
+    matrices = (view for view in stored.values() if len(view.shape) == 2)
+    dtypes = Counter(view.dtype for view in matrices if view.dtype in get_args(Dtype))
     spec = model_spec(config, corrections, max(dtypes, key=dtypes.__getitem__, default=None))
     origins = dict(family.origins(spec, config))
-    if spec.tied and _has_own_head(stored, origins["tokens"]):
+    if spec.tied and (
+        quantized.quantized_view("lm_head", stored, config)
+        or _has_own_head(stored, origins["tokens"])
+    ):
         spec = replace(spec, tied=False)
     if spec.tied:
         # Whichever of the two copies a file kept serves as both.
         kept = origins["tokens"] if f"{origins['tokens']}.weight" in stored else origins["logits"]
         origins["tokens"] = origins["logits"] = kept
     views = {
-        tensor.name: _view(tensor, origins[tensor.module], stored, spec, corrections)
+        tensor.name: _view(tensor, origins[tensor.module], stored, spec, config, corrections)
         for tensor in tensors.model_tensors(spec)
     }
     used = {view.name for view in views.values()} | {"lm_head.weight"}
+    if spec.source_scheme:
+        from shardwright.checkpoints.exactness import stored_scheme
+
+        spec = replace(spec, source_scheme=stored_scheme(spec, views, stored))
+        used |= {name for v in views.values() if v.scales for name in quantized.companions(v)}
     if leftover := [name for name in stored if name not in used and not _BUFFERS.search(name)]:
         raise ShardwrightError(
             f"The checkpoint holds {leftover[0]}, which its config has no place for "
@@ -126,29 +135,35 @@ def _view(
     origin: Origin | str,
     stored: dict[str, View],
     spec: ModelSpec,
+    config: Config,
     corrections: Corrections,
 ) -> View:
     origin = Origin(origin) if isinstance(origin, str) else origin
-    name, shape = f"{origin.module.format(tensor.layer)}.{tensor.kind}", tensor.shape(spec)
-    if name not in stored:
-        raise ShardwrightError(
-            f"The checkpoint lacks {name}. Check that none of its files is missing."
-        )
-    view, rows = stored[name], origin.rows
-    if view.dtype not in get_args(Dtype):
-        raise ShardwrightError(
-            f"{name} is stored as {view.dtype}. Only float32, float16 and bfloat16 checkpoints are "
-            "read: for a quantized one, use the float checkpoint that it was made from."
-        )
-    if origin.transposed:
-        view = replace(view, pieces=tuple(piece.transposed() for piece in view.pieces))
+    module, shape, rows = origin.module.format(tensor.layer), tensor.shape(spec), origin.rows
+    view = quantized.quantized_view(module, stored, config) if len(shape) == 2 else None
+    view = view or _float_view(f"{module}.{tensor.kind}", stored, origin.transposed)
     if tensor.axes[0] == "vocab" and corrections.vocab_size and view.shape[:1] > shape[:1]:
         rows = Rows(view.shape[0], 0, shape[:1], (1,))  # the user cuts off the padding
     expected = (rows.total if rows else shape[0], *shape[1:])
     if view.shape != expected:
         remedy = "Set model.vocab_size, or check" if tensor.axes[0] == "vocab" else "Check"
         raise ShardwrightError(
-            f"{name} has the shape {view.shape}, but the config gives {expected}. "
+            f"{view.name} has the shape {view.shape}, but the config gives {expected}. "
             f"{remedy} that the config belongs to these weights and that no file is missing."
         )
-    return replace(view, rows=rows, unit_rows=origin.unit_rows)
+    scales, zeros = (part and replace(part, rows=rows) for part in (view.scales, view.zeros))
+    return replace(view, rows=rows, unit_rows=origin.unit_rows, scales=scales, zeros=zeros)
+
+
+def _float_view(name: str, stored: dict[str, View], transposed: bool) -> View:
+    if name not in stored:
+        raise ShardwrightError(
+            f"The checkpoint lacks {name}. Check that none of its files is missing."
+        )
+    view = stored[name]
+    if view.dtype not in get_args(Dtype):
+        raise ShardwrightError(
+            f"{name} is stored as {view.dtype}, with no scales in a form that is read here. If it "
+            "is quantized, use the float checkpoint that it was made from."
+        )
+    return replace(view, pieces=tuple(p.transposed() for p in view.pieces)) if transposed else view

@@ -14,13 +14,13 @@ _INFINITY_BITS = {"float32": 0x7F800000, "float16": 0x7C00, "uint16": 0x7F80}
 
 
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+    return np.dtype({"bfloat16": "uint16", "float8_e4m3fn": "uint8"}.get(dtype, dtype))
 
 
 def to_float32(block: Array) -> Array:
     """A float32 copy of finite values."""
-    if block.dtype == np.float32:
-        return block.copy()
+    if block.dtype in (np.float32, np.int8):
+        return block.astype(np.float32)
     if block.dtype == np.uint16:
         widened: Array = np.left_shift(block, 16, dtype=np.uint32)
         return widened.view(np.float32)

@@ -1,6 +1,7 @@
 """The Hugging Face Hub, or its local cache when the Hub cannot be reached."""
 
 import logging
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -92,6 +93,22 @@ class Repository:
                 reference.parent.mkdir(parents=True, exist_ok=True)
                 reference.write_text(self.commit)
         return snapshot
+
+
+def fetch_data_file(address: str) -> Path:
+    """The file at `datasets/OWNER/NAME[@REVISION]/PATH`. A model's repository has no prefix."""
+    match = re.fullmatch(r"(datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?/(.+)", address)
+    if not match:
+        raise ShardwrightError(f"hf://{address} is not of the form hf://datasets/OWNER/NAME/FILE.")
+    dataset, name, revision, file = match.groups()
+    try:
+        return Path(hf_hub_download(name, file, repo_type=dataset and "dataset", revision=revision))
+    except (errors.HfHubHTTPError, errors.EntryNotFoundError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ShardwrightError(
+            f"hf://{address} could not be fetched ({cause}). Check the spelling, the network "
+            "and HF_TOKEN."
+        ) from None
 
 
 def _cache(name: str) -> Path:

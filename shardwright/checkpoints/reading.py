@@ -1,7 +1,9 @@
 """Reading blocks of a view. Nothing is mapped, so a block is all the memory that it takes."""
 
+import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from shardwright.checkpoints.stored import Stored, View
 from shardwright.pipelines.system.errors import ShardwrightError
 
 _WORTH_A_SEEK = 8192  # bytes: shorter gaps between rows are cheaper to read than to skip
+_MOST_GAP_BYTES = 1 << 20  # in memory at a time
 
 
 def row_blocks(rows: range, width: int, values: int) -> Iterator[range]:
@@ -71,12 +74,35 @@ def _read_joined(view: View, rows: range, columns: range) -> Array:
     wanted, blocks, start = [rows, columns], [], 0
     along = wanted[view.axis]
     for piece in view.pieces:
-        length = piece.shape[view.axis]
+        length = piece.extent[view.axis]
         wanted[view.axis] = range(max(along.start - start, 0), min(along.stop - start, length))
         if wanted[view.axis]:
-            blocks.append(_read_stored(piece, *wanted))
+            blocks.append((_read_packed if piece.packing else _read_stored)(piece, *wanted))
         start += length
     return _join(blocks, view.axis)
+
+
+def _read_packed(stored: Stored, rows: range, columns: range) -> Array:
+    """Signed values, as int8."""
+    packing, wanted = stored.packing, [rows, columns]
+    assert packing
+    count = stored.extent[packing.axis] // stored.shape[packing.axis]
+    along = wanted[packing.axis]
+    wanted[packing.axis] = range(along.start // count, math.ceil(along.stop / count))
+    words = _read_stored(replace(stored, packing=None), *wanted)
+    values = words.view(np.uint8).reshape(*words.shape, -1)
+    if packing.bits == 4:
+        spread = values.astype(np.uint16)
+        spread |= spread << 4
+        values = spread.view(np.uint8)
+    if packing.interleaved:
+        values = values.reshape(*words.shape, 2, -1).swapaxes(2, 3).reshape(values.shape)
+    values = (values + np.uint8(packing.added)) & np.uint8((1 << packing.bits) - 1)
+    values -= np.uint8(1 << packing.bits - 1)
+    signed, start = values.view(np.int8), along.start % count
+    if packing.axis == 1:
+        return signed.reshape(len(rows), -1)[:, start : start + len(along)]
+    return signed.swapaxes(1, 2).reshape(-1, len(columns))[start : start + len(along)]
 
 
 def _read_stored(stored: Stored, rows: range, columns: range) -> Array:
@@ -87,6 +113,8 @@ def _read_stored(stored: Stored, rows: range, columns: range) -> Array:
     size = dtype.itemsize
     start = stored.offset + (rows.start * row_stride + columns.start * column_stride) * size
     pitch, used = row_stride * size, ((len(columns) - 1) * column_stride + 1) * size
+    if 0 < pitch - used < _WORTH_A_SEEK and len(rows) > (most := _MOST_GAP_BYTES // (pitch - used)):
+        return _join([_read_stored(stored, part, columns) for part in row_blocks(rows, 1, most)], 0)
     with stored.file.open("rb", buffering=0) as file:
         if pitch - used < _WORTH_A_SEEK:
             data = np.empty((len(rows) - 1) * pitch + used, np.uint8)

@@ -23,6 +23,7 @@ _DTYPES = {
     "F8_E4M3": "float8_e4m3fn",
     "I8": "int8",
     "U8": "uint8",
+    "I32": "int32",
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
 _WRITE_BEHIND_BYTES = 16 << 20

@@ -5,7 +5,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardwright.models.families.family import Rows
+from shardwright.models.tensors import ITEM_BYTES
 from shardwright.pipelines.system.errors import ShardwrightError
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Small integers that share a word: the first in its lowest bits, each plus half its range."""
+
+    bits: int
+    axis: int
+    interleaved: bool = False
+    """A word holds its even values and then its odd ones."""
+    added: int = 0
+    """What to add to each stored value, modulo its range."""
 
 
 @dataclass(frozen=True)
@@ -17,11 +30,21 @@ class Stored:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """In elements."""
+    packing: Packing | None = None
+    """With it, the dtype, shape and strides are those of the words."""
 
     @classmethod
     def packed(cls, file: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> "Stored":
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(file, offset, dtype, shape, strides)
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """The shape in values."""
+        if (packing := self.packing) is None:
+            return self.shape
+        count = 8 * ITEM_BYTES.get(self.dtype, 1) // packing.bits
+        return tuple(n * count if axis == packing.axis else n for axis, n in enumerate(self.shape))
 
     def transposed(self) -> "Stored":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
@@ -38,12 +61,15 @@ class View:
     """The axis along which the pieces join."""
     rows: Rows | None = None
     unit_rows: bool = False
+    scales: "View | None" = None
+    """[rows, groups] for a quantized matrix, whose weights are (value - zero) * scale."""
+    zeros: "View | None" = None
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        shape = list(self.pieces[0].shape)
+        shape = list(self.pieces[0].extent)
         if shape:
-            shape[self.axis] = sum(piece.shape[self.axis] for piece in self.pieces)
+            shape[self.axis] = sum(piece.extent[self.axis] for piece in self.pieces)
         return tuple(shape)
 
     @property

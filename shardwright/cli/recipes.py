@@ -27,6 +27,7 @@ _GROUPS = ("quantize", "backend", "gpu", "launcher", "pipeline")
 _TEXT_KEYS = (
     "model.source",
     "model.revision",
+    "quantize.calibration",
     "validate.text",
     "store",
     "output",

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from shardwright.kernels.operands import Linear, Norm
 from shardwright.models.layout import RankLayout
 from shardwright.models.spec import ModelSpec
+from shardwright.quantization.scheme import Scheme
 
 T = TypeVar("T")
 
@@ -20,23 +21,30 @@ class Block(Generic[T]):
     residual: bool = False
 
 
-def layer_blocks(layout: RankLayout, part: Mapping[str, T]) -> list[Block[T]]:
+def layer_blocks(layout: RankLayout, scheme: Scheme, part: Mapping[str, T]) -> list[Block[T]]:
     """The blocks before attention, after it, and the MLP, over the tensors of a layer's file."""
     spec = layout.spec
     attention_norm = norm(spec, part, "attention_norm")
     mlp_norm = attention_norm if spec.shared_norm else norm(spec, part, "mlp_norm")
-    up = _linear(part, "up", norm=mlp_norm, activation=spec.activation, gated=spec.gated)
+    up = _linear(scheme, part, "up", norm=mlp_norm, activation=spec.activation, gated=spec.gated)
     return [
-        Block("qkv", (_linear(part, "qkv", norm=attention_norm),)),
-        Block("out", (_linear(part, "out"),), residual=layout.leads),
+        Block("qkv", (_linear(scheme, part, "qkv", norm=attention_norm),)),
+        Block("out", (_linear(scheme, part, "out"),), residual=layout.leads),
         # In a parallel layer the MLP adds to attention's partial sum, on every rank.
-        Block("mlp", (up, _linear(part, "down")), residual=layout.leads or spec.parallel_residual),
+        Block(
+            "mlp",
+            (up, _linear(scheme, part, "down")),
+            residual=layout.leads or spec.parallel_residual,
+        ),
     ]
 
 
-def head_block(spec: ModelSpec, part: Mapping[str, T], embedding: Mapping[str, T]) -> Block[T]:
-    weight = part["logits.weight"] if "logits.weight" in part else embedding["tokens.weight"]
-    return Block("head", (Linear(weight, norm=norm(spec, part, "final_norm")),))
+def head_block(
+    spec: ModelSpec, scheme: Scheme, part: Mapping[str, T], embedding: Mapping[str, T]
+) -> Block[T]:
+    tied = {} if "logits.weight" in part else {"logits.weight": embedding["tokens.weight"]}
+    final_norm = norm(spec, part, "final_norm")
+    return Block("head", (_linear(scheme, {**part, **tied}, "logits", norm=final_norm),))
 
 
 def norm(spec: ModelSpec, part: Mapping[str, T], module: str) -> Norm[T] | None:
@@ -45,6 +53,7 @@ def norm(spec: ModelSpec, part: Mapping[str, T], module: str) -> Norm[T] | None:
     return Norm(part[f"{module}.weight"], part.get(f"{module}.bias"), spec.norm_eps)
 
 
-def _linear(part: Mapping[str, T], module: str, **options: Any) -> Linear[T]:
-    scale, bias = part.get(f"{module}.scale"), part.get(f"{module}.bias")
-    return Linear(part[f"{module}.weight"], scale, bias, **options)
+def _linear(scheme: Scheme, part: Mapping[str, T], module: str, **options: Any) -> Linear[T]:
+    scale, zero, bias = (part.get(f"{module}.{kind}") for kind in ("scale", "zero", "bias"))
+    rounds = scheme.quantizes_activations and scale is not None
+    return Linear(part[f"{module}.weight"], scale, bias, zero=zero, rounds_input=rounds, **options)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
+from shardwright.checkpoints.quantized import described_scheme
 from shardwright.models.families import family_of, meta
 from shardwright.models.families.family import Config
 from shardwright.models.spec import Dtype, ModelSpec
@@ -52,12 +53,6 @@ def model_spec(
 ) -> ModelSpec:
     """The spec of a corrected config. What the tensors hold outranks what the config says."""
     family = family_of(config)
-    if method := config.get("quantization_config"):
-        name = method.get("quant_method", "unnamed") if isinstance(method, dict) else method
-        raise ShardwrightError(
-            f"This checkpoint is already quantized ({name}), which is not supported. "
-            "Use the float checkpoint that it was made from, with `quantize=`."
-        )
     spec = family.spec(config)
     if spec.heads % spec.kv_heads or spec.head_dim < 1:
         raise ShardwrightError(
@@ -68,4 +63,4 @@ def model_spec(
         raise ShardwrightError("This model has no rope. Remove model.rope_theta and rope_scaling.")
     named = (corrections.dtype, stored_dtype, config.get("dtype"), config.get("torch_dtype"))
     dtype = next((name for name in named if name in get_args(Dtype)), spec.dtype)
-    return replace(spec, dtype=cast(Dtype, dtype))
+    return replace(spec, dtype=cast(Dtype, dtype), source_scheme=described_scheme(config))

@@ -6,18 +6,22 @@ from typing import Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.kernels.attention import Batch
+from shardwright.kernels.attention import Attention, Batch
 from shardwright.kernels.linear import Bound, normalize
 from shardwright.kernels.operands import Norm
 from shardwright.models.blocks import Block, head_block, layer_blocks, norm
 from shardwright.models.layout import RankLayout
+from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
+from shardwright.quantization.scheme import Scheme
 
 Part = Mapping[str, Tensor]
 
 
 class Machinery(Protocol):
     """What the runtime lends the decoder."""
+
+    scheme: Scheme
 
     def load(self, part: str) -> Part: ...
     def bind(self, block: Block[Tensor]) -> Bound: ...
@@ -26,10 +30,34 @@ class Machinery(Protocol):
     def all_gather(self, columns: Tensor) -> Tensor: ...
 
 
+def positioned(spec: ModelSpec, embedding: Part, hidden: Tensor, positions: Tensor) -> Tensor:
+    """The first layer's input, from the tokens' rows of the embedding."""
+    if spec.learned_positions:
+        hidden += F.embedding(positions, embedding["positions.weight"])
+    embedding_norm = norm(spec, embedding, "embedding_norm")
+    return normalize(hidden, embedding_norm) if embedding_norm else hidden
+
+
+def attention_of(
+    layout: RankLayout,
+    layer: int,
+    part: Part,
+    cache: Tensor,
+    scales: Tensor | None,
+    alibi: Tensor | None,
+) -> Attention:
+    spec = layout.spec
+    norms = (norm(spec, part, module) for module in ("q_norm", "k_norm"))
+    heads, scale, window = len(layout.heads), spec.score_scale(layer), spec.window(layer)
+    return Attention(heads, cache, scales, scale, window, alibi, *norms)
+
+
 class Layer:
     def __init__(self, layout: RankLayout, index: int, machinery: Machinery) -> None:
         spec, part = layout.spec, machinery.load(layer_part(index))
-        self.qkv, self.out, self.mlp = map(machinery.bind, layer_blocks(layout, part))
+        self.qkv, self.out, self.mlp = map(
+            machinery.bind, layer_blocks(layout, machinery.scheme, part)
+        )
         self.attend, self.all_reduce = machinery.attention(index, part), machinery.all_reduce
         self.leads, self.parallel = layout.leads, spec.parallel_residual
         self.attention_norm, self.mlp_norm = (
@@ -60,7 +88,7 @@ class Decoder:
         self._resident = list(self._load_layers()) if resident else None
         if layout.last:
             self._head = machinery.bind(
-                head_block(layout.spec, machinery.load(HEAD), self._embedding)
+                head_block(layout.spec, machinery.scheme, machinery.load(HEAD), self._embedding)
             )
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -70,11 +98,7 @@ class Decoder:
         else:
             local = (tokens - own.start).clamp(0, len(own) - 1)
             hidden = F.embedding(local, table) * (local + own.start == tokens)[:, None]
-        hidden = self._machinery.all_reduce(hidden)
-        if spec.learned_positions:
-            hidden += F.embedding(positions, self._embedding["positions.weight"])
-        embedding_norm = norm(spec, self._embedding, "embedding_norm")
-        return normalize(hidden, embedding_norm) if embedding_norm else hidden
+        return positioned(spec, self._embedding, self._machinery.all_reduce(hidden), positions)
 
     def run_layers(self, hidden: Tensor, batch: Batch) -> Tensor:
         for layer in self._resident or self._load_layers():

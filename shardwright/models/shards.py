@@ -43,7 +43,7 @@ def rank_parts(layout: RankLayout, scheme: Scheme) -> dict[str, list[Shard]]:
         owned = tensors.embedding_tensors(spec) + owned
     if layout.last:
         owned += tensors.head_tensors(spec)
-    kept = (tensor for tensor in owned if _is_stored(tensor, layout))
+    kept = (tensor for tensor in owned if _is_stored(tensor, layout, scheme))
     return {
         part: _shards(list(members), layout, scheme)
         for part, members in groupby(kept, lambda tensor: tensor.part)
@@ -54,13 +54,14 @@ def part_file(part: str) -> str:
     return f"{part}.safetensors"
 
 
-def _head_is_embedding(layout: RankLayout) -> bool:
-    return layout.spec.tied and layout.first and layout.last
+def stacked_with(tensor: Tensor) -> tuple[str, str]:
+    """The part and the name of the shard that holds a tensor. Those in one share a format."""
+    return tensor.part, f"{_FUSED.get(tensor.module, tensor.module)}.{tensor.kind}"
 
 
-def _is_stored(tensor: Tensor, layout: RankLayout) -> bool:
-    if tensor.module == "logits":
-        return not _head_is_embedding(layout)
+def _is_stored(tensor: Tensor, layout: RankLayout, scheme: Scheme) -> bool:
+    if tensor.module == "logits":  # else the embedding serves as the head
+        return scheme.head or not (layout.spec.tied and layout.first)
     return layout.leads or not (tensor.kind == "bias" and tensor.module in _SUMMED)
 
 
@@ -68,8 +69,7 @@ def _shards(members: list[Tensor], layout: RankLayout, scheme: Scheme) -> list[S
     stacks: dict[str, list[Slice]] = {}
     for tensor in members:
         rows, columns, *_ = [*map(layout.span, tensor.axes), range(1)]
-        name = f"{_FUSED.get(tensor.module, tensor.module)}.{tensor.kind}"
-        stacks.setdefault(name, []).append(Slice(tensor, rows, columns))
+        stacks.setdefault(stacked_with(tensor)[1], []).append(Slice(tensor, rows, columns))
     return [
         shard
         for name, slices in stacks.items()
@@ -85,10 +85,13 @@ def _stack(name: str, slices: tuple[Slice, ...], layout: RankLayout, scheme: Sch
     group = scheme.group_within(columns)
     if group % scheme.values_per_byte:
         raise ShardwrightError(
-            f"{scheme.method} packs two columns in a byte, but this layout cuts {tensor.name} "
+            f"{scheme.format} packs two columns in a byte, but this layout cuts {tensor.name} "
             "at an odd column. Choose another parallel.tp or int8."
         )
     return [
         Shard(name, scheme.storage, (rows, len(columns) // scheme.values_per_byte), slices),
-        Shard(name.replace(".weight", ".scale"), dtype, (rows, len(columns) // group), slices),
+        *(
+            Shard(name.replace("weight", kind), dtype, (rows, len(columns) // group), slices)
+            for kind in ("scale", "zero")[: 1 + scheme.zero_points]
+        ),
     ]

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from shardwright.kernels.operands import Activation
 from shardwright.models.rope import Rope
+from shardwright.quantization.scheme import Scheme
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
@@ -52,6 +53,9 @@ class ModelSpec:
     """The MLP of a parallel layer has no norm of its own."""
     normed_residual: bool = False
     """The residual is taken after the norm instead of before it."""
+
+    source_scheme: Scheme | None = None
+    """For a checkpoint that is already quantized."""
 
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0

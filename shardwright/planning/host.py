@@ -52,6 +52,10 @@ class Streaming(Need):
     block_values: int = 1
 
 
+IDLE = Need(_PYTHON)
+"""A stage with no weights to read."""
+
+
 def download(from_hub: bool) -> Need:
     return Need(_PYTHON + _HUB * from_hub)
 
@@ -60,14 +64,22 @@ def convert(vocab: int, has_tokenizer: bool) -> Need:
     return Need(_PYTHON + has_tokenizer * (_TOKENIZER_BYTES_A_TOKEN * vocab))
 
 
-def quantize(scheme: Scheme, budget: int) -> Need:
-    return Need(_PYTHON) if scheme.method == "none" else streaming(scheme, 1, budget)
+def scanning(budget: int, cores: int | None = None) -> Streaming:
+    """How plain rounding finds its scales."""
+    return _pace(6, 1, budget, cores)
 
 
 def streaming(scheme: Scheme, ranks: int, budget: int, cores: int | None = None) -> Streaming:
-    """The fastest way within the budget, or else the smallest. The model's size plays no part."""
+    """How the ranks write their slices."""
+    return _pace(8 if scheme.method == "none" else 20, ranks, budget, cores)
+
+
+def _pace(value_bytes: int, ranks: int, budget: int, cores: int | None) -> Streaming:
+    """The fastest way within the budget, or else the smallest. The model's size plays no part.
+
+    `value_bytes` is what each value of a block takes, with its temporaries.
+    """
     cores = cores or resources.cores()
-    value_bytes = 8 if scheme.method == "none" else 20  # a block and its temporaries
     for processes in range(min(ranks, cores), 0, -1):
         # Two threads a core: one computes while the other waits for the disk. A block should fit
         # the processor's cache, but many threads need larger ones, or they queue for Python's lock.
@@ -87,14 +99,16 @@ def streaming(scheme: Scheme, ranks: int, budget: int, cores: int | None = None)
 def build(ranks: int, backend: str, compiles_kernels: bool) -> Need:
     size = _PYTHON + _MPI * (ranks > 1) + _TENSORRT * (backend == "tensorrt")
     if compiles_kernels:
-        return Need(size + _torch("cuda"), min(ranks, len(hardware.local_gpus())))
+        return Need(size + torch_process("cuda"), min(ranks, len(hardware.local_gpus())))
     return Need(size, min(ranks, resources.cores()))
 
 
 def running(blueprint: Blueprint, device: str, tokens: int, resident: bool = True) -> int:
     """All ranks of an engine whose cache holds `tokens`, and the process that drives them."""
     spec, parallel = blueprint.spec, blueprint.parallel
-    total = parallel.world * (_torch(device) + _MPI) + (parallel.world > 1) * (_PYTHON + _NUMPY)
+    total = parallel.world * (torch_process(device) + _MPI) + (parallel.world > 1) * (
+        _PYTHON + _NUMPY
+    )
     if device == "cuda":
         return total
     for layout in rank_layouts(spec, parallel):
@@ -121,7 +135,7 @@ def validate(blueprint: Blueprint, device: str, resident: bool) -> Need:
         * SCORED_TOKENS
         * (6 * spec.hidden + 3 * spec.mlp_width + 2 * spec.heads * SCORED_TOKENS)
     )
-    reference = _torch(device) + _TRANSFORMERS + max(layer * (device == "cpu"), 8 * logits)
+    reference = torch_process(device) + _TRANSFORMERS + max(layer * (device == "cpu"), 8 * logits)
     return Need(max(engine, reference))
 
 
@@ -140,5 +154,5 @@ def engine_fits(blueprint: Blueprint, device: str, budget: int) -> bool:
     )
 
 
-def _torch(device: str) -> int:
+def torch_process(device: str) -> int:
     return (560 if hardware.torch_has_cuda() else 270) * MB + _CUDA * (device == "cuda")

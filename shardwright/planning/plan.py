@@ -22,8 +22,9 @@ from shardwright.models.spec import ModelSpec
 from shardwright.pipelines.system import resources
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.resources import format_size
-from shardwright.planning import host, memory
-from shardwright.quantization.scheme import choose_scheme
+from shardwright.planning import calibration, host, memory
+from shardwright.quantization.calibration import texts
+from shardwright.quantization.settings import Settings, choose_scheme
 
 Recipe = Mapping[str, Any]
 
@@ -76,6 +77,8 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
         from shardwright.backends.tensorrt import library
 
         library.load(library.choose(gpu, recipe["device"], spec.dtype, blueprint.scheme))
+    if (settings := Settings(**recipe["quantize"])).calibrates and "quantize" in stages:
+        texts.locate(settings.calibration)
     free = _free_for_a_rank(recipe, gpu, blueprint.parallel)
     components, missing, pages = _fullest_rank(blueprint, free)
     result = Plan(
@@ -86,7 +89,11 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
             for name, size in _host_bytes(recipe, blueprint, device, budget - host.PARENT).items()
             if name in stages
         },
-        {name: size for name, size in _disk_bytes(blueprint).items() if name in stages},
+        {
+            name: size
+            for name, size in _disk_bytes(recipe, blueprint, device, budget - host.PARENT).items()
+            if name in stages
+        },
         gpu.name if gpu else None,
         components,
         None if free is None else int(free * blueprint.gpu_fraction),
@@ -131,7 +138,7 @@ def spec_of(recipe: Recipe) -> ModelSpec:
 
 
 def _blueprint(recipe: Recipe, spec: ModelSpec) -> Blueprint:
-    scheme = choose_scheme(spec, **recipe["quantize"])
+    scheme = choose_scheme(spec, Settings(**recipe["quantize"]))
     limits = settle_limits(spec, recipe["limits"])
     return Blueprint(
         spec, scheme, Parallel(**recipe["parallel"]), limits, recipe["memory"]["gpu_fraction"]
@@ -200,7 +207,7 @@ def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) 
     needs = {
         "download": host.download(from_hub),
         "convert": host.convert(blueprint.spec.vocab, has_tokenizer),
-        "quantize": host.quantize(blueprint.scheme, budget),
+        "quantize": _quantize_need(Settings(**recipe["quantize"]), blueprint.spec, device, budget),
         "shard": host.streaming(blueprint.scheme, ranks, budget),
         "build": host.build(
             ranks, recipe["backend"]["name"], hardware.is_here(recipe["gpu"], recipe["device"])
@@ -218,18 +225,35 @@ def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) 
     return {key: need.within(budget) for key, need in needs.items()}
 
 
-def _disk_bytes(blueprint: Blueprint) -> dict[str, int]:
+def _quantize_need(settings: Settings, spec: ModelSpec, device: str, budget: int) -> host.Need:
+    if settings.calibrates:
+        return calibration.host_need(spec, settings.extent(spec), device, budget)
+    return host.IDLE if settings.method == "none" else host.scanning(budget)
+
+
+def _quantize_disk(settings: Settings, blueprint: Blueprint, device: str, budget: int) -> int:
+    spec, scheme, size = blueprint.spec, blueprint.scheme, 0
+    for tensor in tensors.model_tensors(spec) if settings.method != "none" else ():
+        shape, item = tensor.shape(spec), tensors.ITEM_BYTES[spec.dtype]
+        if scheme.applies_to(tensor):
+            size += shape[0] * scheme.groups(shape[1]) * item + _HEADER_ENTRY_BYTES
+        if settings.calibrates and tensor.layer is not None and len(shape) == 1:
+            size += shape[0] * item + _HEADER_ENTRY_BYTES
+        elif settings.calibrates and tensor.layer is not None and scheme.applies_to(tensor):
+            size += math.prod(shape) // scheme.values_per_byte + _HEADER_ENTRY_BYTES
+    if settings.calibrates and calibration.spills(spec, settings.extent(spec), device, budget):
+        size += calibration.activation_bytes(spec, settings.extent(spec), device)
+    return size
+
+
+def _disk_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
     spec, scheme = blueprint.spec, blueprint.scheme
-    matrices = [
-        tensor.shape(spec) for tensor in tensors.model_tensors(spec) if scheme.applies_to(tensor)
-    ]
-    scales = sum(rows * columns // (scheme.group_size or columns) for rows, columns in matrices)
     parts = [
         part
         for layout in rank_layouts(spec, blueprint.parallel)
         for part in rank_parts(layout, scheme).values()
     ]
     return {
-        "quantize": scales * tensors.ITEM_BYTES[spec.dtype] + len(matrices) * _HEADER_ENTRY_BYTES,
+        "quantize": _quantize_disk(Settings(**recipe["quantize"]), blueprint, device, budget),
         "shard": sum(shard.nbytes + _HEADER_ENTRY_BYTES for part in parts for shard in part),
     }

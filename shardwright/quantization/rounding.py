@@ -1,7 +1,7 @@
-"""Symmetric rounding of blocks of rows: scales, stored values, and the way back.
+"""Plain rounding of blocks of rows: scales, values, and the way back.
 
-A block is float32 [rows, columns] and its scales are [rows, groups]. Every row is worked on
-alone, so how a matrix is cut into blocks never changes a byte.
+A block is [rows, columns] and its scales are [rows, groups]. Every row is worked on alone, so how
+a matrix is cut into blocks never changes a byte.
 """
 
 import numpy as np
@@ -9,47 +9,58 @@ import numpy as np
 from shardwright.checkpoints.floats import Array, from_float32, from_fp8, to_float32, to_fp8
 from shardwright.quantization.scheme import Scheme
 
-_RANGE = {"int8": (-128, 127), "int4": (-8, 7), "fp8": (-448, 448)}
-_REACH = {"int8": 127.5, "int4": 7.5, "fp8": 448.0}
-_SMALLEST_SCALE = {"float16": 2.0**-24}
+RANGE = {"int8": (-128, 127), "int4": (-8, 7), "fp8": (-448, 448)}
+
+REACH = {"int8": 127.5, "int4": 8.3, "fp8": 448.0}
+"""The steps from zero to a group's peak. In int4, clipping it a little pays for finer steps."""
+
+_SHORT_REACH = 7.7  # the most for int4's peak of the other sign
 
 
-def find_scales(block: Array, scheme: Scheme, dtype: str) -> Array:
-    """The scales of a block, which may be in any float dtype, rounded to `dtype`."""
-    bits = block.view(f"u{block.itemsize}")
-    # Without their sign bit, floats order as the integers with the same bits do.
-    magnitudes = bits & bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
+def smallest_scale(dtype: str) -> float:
+    return 2.0**-24 if dtype == "float16" else 1e-30
+
+
+def find_peaks(block: Array, scheme: Scheme) -> Array:
+    """[2, rows, groups]: the largest value of each sign. Any NaN or infinity is among them."""
     edges = np.arange(0, block.shape[1], scheme.group_size or block.shape[1])
-    peaks = to_float32(np.maximum.reduceat(magnitudes, edges, axis=1).view(block.dtype))
-    scales = np.maximum(peaks / _REACH[scheme.method], _SMALLEST_SCALE.get(dtype, 1e-30))
-    return from_float32(scales, dtype)
+    # As signed integers the positive floats rank highest, and as unsigned ones the negative do.
+    views = (block.view(f"{kind}{block.itemsize}") for kind in "iu")
+    return np.stack([np.maximum.reduceat(bits, edges, axis=1).view(block.dtype) for bits in views])
+
+
+def find_scales(peaks: Array, scheme: Scheme, dtype: str) -> Array:
+    """int4 has one more value below zero than above, so a scale takes the sign that uses it."""
+    high, low = to_float32(peaks)
+    peak = np.where(high > -low, high, low)
+    sizes = np.maximum(abs(peak) / REACH[scheme.format], smallest_scale(dtype))
+    if scheme.format == "int4":
+        other = np.minimum(abs(high), abs(low)) / _SHORT_REACH
+        sizes = np.copysign(np.maximum(sizes, other), -peak)
+    return from_float32(sizes, dtype)
 
 
 def quantize(block: Array, scales: Array, scheme: Scheme) -> Array:
-    """The values as they are stored. The block is overwritten."""
+    """int8 values, or the bits of float8 ones. The float32 block is overwritten."""
     groups = block.reshape(*scales.shape, -1)
     groups *= (1 / to_float32(scales))[..., None]
-    np.clip(block, *_RANGE[scheme.method], out=block)
-    if scheme.method == "fp8":
-        return to_fp8(block)
-    values = np.rint(block, out=block).astype(np.int8)
-    return _pack_nibbles(values) if scheme.method == "int4" else values
+    np.clip(block, *RANGE[scheme.format], out=block)
+    return to_fp8(block) if scheme.format == "fp8" else np.rint(block, out=block).astype(np.int8)
 
 
-def dequantize(stored: Array, scales: Array, scheme: Scheme) -> Array:
-    if scheme.method == "fp8":
-        values = from_fp8(stored)
-    elif scheme.method == "int4":
-        values = np.stack([stored & 15, stored >> 4], axis=-1).astype(np.float32) - 8
-    else:
-        values = stored.astype(np.float32)
-    groups: Array = values.reshape(*scales.shape, -1) * to_float32(scales)[..., None]
-    return groups.reshape(len(stored), -1)
+def dequantize(values: Array, scales: Array, zeros: Array | None = None) -> Array:
+    floats = from_fp8(values) if values.dtype == np.uint8 else values.astype(np.float32)
+    groups = floats.reshape(*scales.shape, -1)
+    if zeros is not None:
+        groups -= to_float32(zeros)[..., None]
+    groups *= to_float32(scales)[..., None]
+    return groups.reshape(values.shape)
 
 
-def _pack_nibbles(values: Array) -> Array:
-    """Two values to a byte as q + 8, the even column in the low half."""
-    values += 8
-    pairs = values.view(np.uint16)
+def pack(values: Array, scheme: Scheme) -> Array:
+    """As they are stored. int4 has two to a byte as q + 8, the even column in the low half."""
+    if scheme.format != "int4":
+        return values
+    pairs: Array = np.add(values, 8, order="C").view(np.uint16)
     pairs |= pairs >> 4
     return pairs.astype(np.uint8)

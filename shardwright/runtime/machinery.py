@@ -11,12 +11,12 @@ from torch import Tensor
 from shardwright.backends import open_backend
 from shardwright.checkpoints import safetensors
 from shardwright.engines import Manifest
-from shardwright.kernels.attention import Attention, Batch
+from shardwright.kernels.attention import Batch
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.suite import kernels_for
 from shardwright.models import blocks
-from shardwright.models.decoder import Part
+from shardwright.models.decoder import Part, attention_of
 from shardwright.models.layout import RankLayout
 from shardwright.models.positions import alibi_biases
 from shardwright.models.shards import part_file
@@ -36,7 +36,7 @@ class RankMachinery:
         pages: int,
     ) -> None:
         spec, limits = manifest.spec, manifest.limits
-        self.kernels = kernels_for(device)
+        self.kernels, self.scheme = kernels_for(device), manifest.scheme
         self.all_reduce, self.all_gather = collectives.all_reduce, collectives.all_gather
         self._folder, self._layout, self._device = folder, layout, device
         self._backend = open_backend(folder, manifest.target, device)
@@ -56,17 +56,9 @@ class RankMachinery:
         return self._backend.bind(block)
 
     def attention(self, layer: int, part: Part) -> Callable[[Tensor, Batch], Tensor]:
-        spec, own = self._layout.spec, layer - self._layout.layers.start
-        attention = Attention(
-            len(self._layout.heads),
-            self._cache[own],
-            None if self._scales is None else self._scales[own],
-            spec.score_scale(layer),
-            spec.window(layer),
-            self._alibi,
-            blocks.norm(spec, part, "q_norm"),
-            blocks.norm(spec, part, "k_norm"),
-        )
+        own = layer - self._layout.layers.start
+        scales = None if self._scales is None else self._scales[own]
+        attention = attention_of(self._layout, layer, part, self._cache[own], scales, self._alibi)
         return partial(self.kernels.attend, layer=attention)  # type: ignore[call-arg]
 
 

@@ -8,6 +8,9 @@ from pathlib import Path
 from shardwright.checkpoints.tokenizer_files import TokenizerSpec
 from shardwright.pipelines.system.errors import ShardwrightError
 
+CHARACTERS_A_TOKEN = 32
+"""Far above any tokenizer's average: text past this many for each token wanted is not encoded."""
+
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"

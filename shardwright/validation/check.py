@@ -17,7 +17,7 @@ from shardwright.kernels.operands import PAGE
 from shardwright.models.tensors import parameter_count
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.progress import Advance, Progress
-from shardwright.quantization.scales import QuantizedCheckpoint
+from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.runtime.engine import Engine
 from shardwright.runtime.tokenizer import load_tokenizer
 from shardwright.validation import samples

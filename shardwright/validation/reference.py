@@ -6,6 +6,7 @@ It runs several variants of the weights at once, stacked along the batch.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,14 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from shardwright.checkpoints import reading
+from shardwright.checkpoints import loading, reading
 from shardwright.checkpoints.convert import bare_name
 from shardwright.checkpoints.stored import View
 from shardwright.kernels.linear import dequantize, round_rows
 from shardwright.models import tensors
 from shardwright.models.families import family_of, llama
 from shardwright.pipelines.system.progress import Advance
-from shardwright.quantization.scales import QuantizedCheckpoint
+from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.validation import equivalents
 
 _BLOCK_VALUES = 1 << 21
@@ -106,38 +107,41 @@ class Reference:
                 self._model.set_submodule(full_name, type(module)(module.config).to(self._device))
             if not isinstance(getattr(module, "weight", None), Tensor):
                 continue
-            weights, bias = (
-                pieces.pop(f"{name}.weight"),
-                self._vector(pieces.pop(f"{name}.bias", [])),
-            )
+            weights = pieces.pop(f"{name}.weight")
+            biases = self._vectors(pieces.pop(f"{name}.bias", []))
             if isinstance(module, nn.Embedding):
-                module.forward = lambda ids, piece=weights[0]: self._look_up(ids, piece)  # type: ignore[method-assign,misc]
+                module.forward = partial(loading.look_up, weights[0].view)  # type: ignore[method-assign]
             elif module.weight.ndim == 2:
-                module.forward = lambda x, weights=weights, bias=bias: self._multiply(
-                    x, weights, bias
-                )
+                module.forward = partial(self._multiply, weights, biases)
             else:
-                module.weight = self._vector(weights)
-                if bias is not None:
-                    module.bias = bias
-                module.register_forward_pre_hook(lambda _, inputs: self._round_in_place(inputs[0]))
+                module.forward = partial(self._normalize, module, self._vectors(weights), biases)
         assert not pieces, f"the reference has no place for {list(pieces)}"
 
-    def _vector(self, pieces: list[_Piece]) -> nn.Parameter | None:
+    def _vectors(self, pieces: list[_Piece]) -> Tensor | None:
+        """[variants, length]. Calibration may have scaled the engine's."""
         if not pieces:
             return None
-        vector = torch.empty(sum(len(piece.places) for piece in pieces), device=self._device)
+        length = sum(len(piece.places) for piece in pieces)
+        vectors = torch.empty(len(self._variants), length, device=self._device)
         for piece in pieces:
-            vector[piece.places] = self._read(piece, range(len(piece.places)))[:, 0]
-        return nn.Parameter(vector, requires_grad=False)
+            for vector, variant in zip(vectors, self._variants, strict=True):
+                view = self._source.view(piece.tensor) if variant.quantized else piece.view
+                vector[piece.places] = loading.load(view, range(view.shape[0]), self._device)[:, 0]
+        return vectors
 
-    def _look_up(self, ids: Tensor, piece: _Piece) -> Tensor:
-        distinct, where = ids.unique(return_inverse=True)
-        return torch.cat([self._read(piece, range(row, row + 1)) for row in distinct.tolist()])[
-            where
-        ]
+    def _normalize(
+        self, norm: nn.Module, weights: Tensor | None, biases: Tensor | None, x: Tensor
+    ) -> Tensor:
+        self._round_in_place(x)
+        outputs = []
+        for number, part in enumerate(x.chunk(len(self._variants))):
+            for name, vectors in (("weight", weights), ("bias", biases)):
+                if vectors is not None:
+                    setattr(norm, name, nn.Parameter(vectors[number], requires_grad=False))
+            outputs.append(type(norm).forward(norm, part))
+        return torch.cat(outputs)
 
-    def _multiply(self, x: Tensor, pieces: list[_Piece], bias: Tensor | None) -> Tensor:
+    def _multiply(self, pieces: list[_Piece], biases: Tensor | None, x: Tensor) -> Tensor:
         stacked = x.reshape(len(self._variants), -1, x.shape[-1])
         y = x.new_empty(*stacked.shape[:2], sum(len(piece.places) for piece in pieces))
         for piece in pieces:
@@ -153,8 +157,8 @@ class Reference:
                         1, places, inputs[number] @ (engine if variant.quantized else exact).T
                     )
                 self._advance(exact.numel() * stacked.shape[1])
-        if bias is not None:
-            y += bias
+        if biases is not None:
+            y += biases[:, None]
         self._round_in_place(y)
         if self._cache_dtype.itemsize == 1:
             self._round_as_cached(y, pieces)
@@ -163,29 +167,25 @@ class Reference:
     def _blocks(self, piece: _Piece, quantized: bool) -> Iterator[tuple[range, Tensor, Tensor]]:
         size = _BLOCK_VALUES * (8 if self._device.type == "cuda" else 1)
         for rows in reading.row_blocks(range(len(piece.places)), piece.view.shape[1], size):
-            exact = engine = self._read(piece, rows)
-            if quantized:
-                engine = torch.from_numpy(self._source.dequantized(piece.tensor, rows)).to(
-                    self._device
-                )
-            elif piece.view.dtype != self._source.checkpoint.spec.dtype:
+            engine = (
+                torch.from_numpy(self._source.dequantized(piece.tensor, rows)).to(self._device)
+                if quantized
+                else None
+            )
+            if engine is not None and piece.view.scales:  # the source has no other weights
+                yield rows, engine, engine
+                continue
+            exact = loading.load(piece.view, rows, self._device)
+            if engine is None and piece.view.dtype != self._source.checkpoint.spec.dtype:
                 engine = exact.to(self._dtype).float()
-            yield rows, exact, engine
-
-    def _read(self, piece: _Piece, rows: range) -> Tensor:
-        block = torch.from_numpy(reading.read(piece.view, rows))
-        return (
-            (block.view(torch.bfloat16) if block.dtype == torch.uint16 else block)
-            .to(self._device)
-            .float()
-        )
+            yield rows, exact, exact if engine is None else engine
 
     def _input(self, x: Tensor, variant: Variant, quantized: bool) -> Tensor:
         if not variant.rounded:
             return x
         x = x.to(self._dtype).float()
         if quantized and self._source.scheme.quantizes_activations:
-            return dequantize(*round_rows(x, torch.float8_e4m3fn))
+            return dequantize(*round_rows(x, getattr(torch, self._source.scheme.storage)))
         return x
 
     def _round_in_place(self, x: Tensor) -> None:
@@ -206,7 +206,14 @@ class Reference:
 
 def _empty_model(settings: dict[str, Any]) -> Any:
     """Only classes that ship with transformers are used."""
-    ignored = ("auto_map", "architectures", "dtype", "torch_dtype", "pad_token_id")
+    ignored = (
+        "auto_map",
+        "architectures",
+        "dtype",
+        "torch_dtype",
+        "pad_token_id",
+        "quantization_config",
+    )
     kept = {
         key: value
         for key, value in settings.items()

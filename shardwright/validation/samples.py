@@ -7,12 +7,11 @@ import numpy as np
 from shardwright.checkpoints.floats import Array
 from shardwright.pipelines.system import files
 from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.runtime.tokenizer import Tokenizer
+from shardwright.runtime.tokenizer import CHARACTERS_A_TOKEN, Tokenizer
 
 DEFAULT_TEXT = Path(__file__).with_name("default.txt")
 
 _MAX_TEXT_BYTES = 256 << 20
-_CHARACTERS_A_TOKEN = 32  # far above any tokenizer's average, so the rest need not be encoded
 _SHORTEST = 2
 
 
@@ -25,7 +24,7 @@ def windows(
             raise ShardwrightError("validate.text needs a tokenizer, and this checkpoint has none.")
         return np.random.default_rng(0).integers(vocab, size=(1, length))
     content = files.read_text(text or DEFAULT_TEXT, _MAX_TEXT_BYTES)
-    tokens = tokenizer.encode(content[: length * count * _CHARACTERS_A_TOKEN])
+    tokens = tokenizer.encode(content[: length * count * CHARACTERS_A_TOKEN])
     if len(tokens) < _SHORTEST:
         raise ShardwrightError(f"validate.text={text} has no text to check the engine on.")
     length = min(length, len(tokens))

@@ -26,9 +26,11 @@ def build_plans(
     blocks: list[Block[Shard]] = []
     named = {part: {shard.name: shard for shard in shards} for part, shards in parts.items()}
     for layer in layout.layers:
-        blocks += layer_blocks(layout, named[layer_part(layer)])
+        blocks += layer_blocks(layout, manifest.scheme, named[layer_part(layer)])
     if layout.last:
-        blocks.append(head_block(manifest.spec, named[HEAD], named.get(EMBEDDING, {})))
+        blocks.append(
+            head_block(manifest.spec, manifest.scheme, named[HEAD], named.get(EMBEDDING, {}))
+        )
     distinct = {signature.stem(folder, block): block for block in blocks}
     limits, advance = manifest.limits, progress(len(distinct))
     (folder / signature.PLANS).mkdir(exist_ok=True)

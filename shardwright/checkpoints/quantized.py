@@ -1,0 +1,199 @@
+"""Sources that are already quantized: what their config says, and where their integers lie."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from shardwright.checkpoints.stored import Packing, Stored, View
+from shardwright.models.families.family import Config, read_config
+from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.quantization.scheme import Method, Scheme
+
+_SUFFIXES = (
+    *("qweight", "qzeros", "scales", "g_idx", "bias"),
+    *(f"weight_{end}" for end in ("packed", "scale", "zero_point", "shape", "g_idx")),
+)
+
+
+@dataclass(frozen=True)
+class _Keys:
+    quant_method: str = "unnamed"
+    bits: int = 4
+    group_size: int = -1
+    sym: bool = True
+    checkpoint_format: str = "gptq"
+    version: str = "gemm"
+    format: str = "dense"
+    config_groups: dict[str, dict[str, Any]] | None = None
+    kv_cache_scheme: Any = None
+    transform_config: Any = None
+    sparsity_config: Any = None
+
+
+@dataclass(frozen=True)
+class _Numbers:
+    """compressed-tensors' description of weights or of activations."""
+
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str = "tensor"
+    group_size: int | None = None
+    dynamic: bool | str = False
+
+    def __str__(self) -> str:
+        kind = ("static", "dynamic")[bool(self.dynamic)]
+        symmetry = ("asymmetric", "symmetric")[self.symmetric]
+        return f"{self.type}{self.num_bits}, {kind}, {symmetry}, per {self.strategy}"
+
+
+def described_scheme(config: Config) -> Scheme | None:
+    """What the config promises. Which matrices stay in float, only the tensors can tell."""
+    if (keys := _keys(config)) is None:
+        return None
+    if keys.quant_method == "compressed-tensors":
+        return _compressed_scheme(keys)
+    if keys.quant_method not in ("gptq", "awq"):
+        refuse(keys.quant_method)
+    awq = keys.quant_method == "awq"
+    layout = keys.version.lower() if awq else keys.checkpoint_format
+    if layout not in ("gemm", "gptq", "gptq_v2"):
+        refuse(f"{keys.quant_method} in the {layout} layout")
+    if keys.bits != 4 and (awq or keys.bits != 8):
+        refuse(f"{keys.bits}-bit {keys.quant_method}")
+    group = keys.group_size if keys.group_size > 0 else None
+    return Scheme("int4" if keys.bits == 4 else "int8", group, zero_points=awq or not keys.sym)
+
+
+def quantized_view(module: str, stored: Mapping[str, View], config: Config) -> View | None:
+    """The module's integers as [outputs, inputs] with their scales, if it is stored that way."""
+    own = {
+        end: stored[name].pieces[0]
+        for end in ("weight", *_SUFFIXES)
+        if (name := f"{module}.{end}") in stored
+    }
+    if not own.keys() & {"qweight", "weight_scale"}:
+        return None
+    keys, scheme = _keys(config), described_scheme(config)
+    if keys is None or scheme is None:
+        raise ShardwrightError(
+            f"{module} is quantized, but config.json has no `quantization_config`. If there is a "
+            "quantize_config.json, put its contents under that key, with a `quant_method`."
+        )
+    bits = 8 // scheme.values_per_byte
+    try:
+        found = _compressed(own, bits) if "weight_scale" in own else _transposed(own, keys)
+    except KeyError as error:
+        raise ShardwrightError(f"The checkpoint lacks {module}.{error.args[0]}.") from None
+    values, scales, zeros = found
+    if values.dtype != ("int32" if values.packing else scheme.storage):
+        raise ShardwrightError(f"{module} is stored as {values.dtype}, against its config.")
+    return _joined(f"{module}.weight", values, scales, zeros, scheme)
+
+
+def companions(view: View) -> list[str]:
+    """The names of the tensors that may stand beside a quantized matrix."""
+    return [f"{view.name.removesuffix('weight')}{end}" for end in _SUFFIXES]
+
+
+def refuse(variant: str) -> NoReturn:
+    raise ShardwrightError(
+        f"This checkpoint is already quantized ({variant}), in a way that cannot be kept exact. "
+        "Use the float checkpoint that it was made from, with `quantize=`."
+    )
+
+
+def _keys(config: Config) -> _Keys | None:
+    if not (given := config.get("quantization_config")):
+        return None
+    if not isinstance(given, dict):
+        refuse(str(given))
+    older = {"bits": given.get("w_bit"), "group_size": given.get("q_group_size")}
+    return read_config(older | {"checkpoint_format": given.get("format")} | given, _Keys)
+
+
+def _compressed_scheme(keys: _Keys) -> Scheme:
+    for extra in ("kv_cache_scheme", "transform_config", "sparsity_config"):
+        if getattr(keys, extra):
+            refuse(f"compressed-tensors with a {extra}")
+    if keys.format not in ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"):
+        refuse(f"compressed-tensors in the format {keys.format}")
+    schemes = set(map(_group_scheme, (keys.config_groups or {}).values()))
+    if len(schemes) != 1:
+        refuse(f"compressed-tensors with {len(schemes)} schemes")
+    return schemes.pop()
+
+
+def _group_scheme(group: dict[str, Any]) -> Scheme:
+    weights = read_config(group.get("weights") or {"num_bits": 16, "type": "float"}, _Numbers)
+    inputs = (
+        read_config(group["input_activations"], _Numbers)
+        if group.get("input_activations")
+        else None
+    )
+    methods: dict[tuple[str, int, bool], Method] = {
+        ("int", 4, False): "int4",
+        ("int", 8, False): "int8",
+        ("int", 8, True): "smoothquant",
+        ("float", 8, True): "fp8",
+    }
+    method = methods.get((weights.type, weights.num_bits, inputs is not None))
+    strategies = ("tensor", "channel") if inputs else ("tensor", "channel", "group")
+    per_token = _Numbers(8, weights.type, strategy="token", dynamic=True)
+    if (
+        method is None
+        or weights.strategy not in strategies
+        or (inputs and (inputs != per_token or not weights.symmetric))
+        or group.get("output_activations")
+    ):
+        refuse(f"compressed-tensors; weights: {weights}; activations: {inputs or 'float'}")
+    size = weights.group_size if weights.strategy == "group" else None
+    return Scheme(method, size, zero_points=not weights.symmetric)
+
+
+_Parts = tuple[Stored, Stored, Stored | None]  # values, scales and zero points
+
+
+def _transposed(own: Mapping[str, Stored], keys: _Keys) -> _Parts:
+    """GPTQ and AWQ store [inputs, outputs]. The first GPTQ format stores each zero less one."""
+    awq = keys.quant_method == "awq"
+    along_outputs = Packing(keys.bits, axis=0, interleaved=awq)
+    values = along_outputs if awq else Packing(keys.bits, axis=1)
+    zeros = replace(along_outputs, added=int(not awq and keys.checkpoint_format == "gptq"))
+    return (
+        replace(own["qweight"].transposed(), packing=values),
+        own["scales"].transposed(),
+        replace(own["qzeros"].transposed(), packing=zeros),
+    )
+
+
+def _compressed(own: Mapping[str, Stored], bits: int) -> _Parts:
+    zeros = own.get("weight_zero_point")
+    if zeros and zeros.dtype == "int32":
+        zeros = replace(zeros, packing=Packing(bits, axis=0))
+    if "weight_packed" not in own:
+        return own["weight"], own["weight_scale"], zeros
+    return replace(own["weight_packed"], packing=Packing(bits, axis=1)), own["weight_scale"], zeros
+
+
+def _joined(
+    name: str, values: Stored, scales: Stored, zeros: Stored | None, scheme: Scheme
+) -> View:
+    view = View(name, (values,))
+    if len(view.shape) != 2 or 0 in view.shape:
+        raise ShardwrightError(f"{name} has the shape {view.shape}, which is not a matrix's.")
+    if view.shape[1] % (scheme.group_size or 1):
+        refuse(f"groups of {scheme.group_size}, which do not divide the width of {name}")
+    shape = (view.shape[0], scheme.groups(view.shape[1]))
+
+    def beside(stored: Stored) -> View:
+        if stored.shape in ((), (1,)):  # one for the whole matrix
+            stored = replace(stored, shape=(shape[0], 1), strides=(0, 0))
+        if (found := View(name, (stored,))).shape != shape:
+            raise ShardwrightError(
+                f"The scales or zero points of {name} have the shape {found.shape}, but the "
+                f"config gives {shape}. Check that the config belongs to these weights."
+            )
+        return found
+
+    return replace(view, scales=beside(scales), zeros=beside(zeros) if zeros else None)

@@ -1,0 +1,149 @@
+"""Quantizing the layers in order, each fitted to what the float model computes there.
+
+Two streams of activations go through the model: the float model's, and that of the matrices which
+are already rounded. So a matrix makes up for the errors of all before it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shardwright.models import tensors
+from shardwright.pipelines.system.progress import Advance
+from shardwright.quantization.calibration.balancing import Balancer
+from shardwright.quantization.calibration.forward import Forward, Weights
+from shardwright.quantization.calibration.moments import Magnitudes, Moments, importance
+from shardwright.quantization.calibration.solving import DAMPINGS, Curvature, Grid, Rounded
+from shardwright.quantization.calibration.spool import Spool
+from shardwright.quantization.calibration.work import Work
+from shardwright.quantization.quantized import QuantizedCheckpoint, Report
+
+
+@dataclass(frozen=True)
+class _Half:
+    """Attention or the MLP."""
+
+    norm: str
+    first: str
+    second: str
+
+
+class Calibrator:
+    def __init__(
+        self,
+        result: QuantizedCheckpoint,
+        windows: list[list[int]],
+        device: str,
+        spill: Path | None,
+        advance: Advance,
+    ) -> None:
+        """`result` reads the files that are written here, so that a later attempt can catch up."""
+        spec, self._scheme = result.checkpoint.spec, result.scheme
+        self._spec, self._result, self._spill, self._advance = spec, result, spill, advance
+        self._forward = Forward(result.checkpoint, torch.tensor(windows), torch.device(device))
+        self._grid, self._balancer = Grid(self._scheme, spec.dtype), Balancer(spec, self._scheme)
+        mlp_norm = "attention_norm" if spec.shared_norm else "mlp_norm"
+        self._halves = (_Half("attention_norm", "qkv", "out"), _Half(mlp_norm, "up", "down"))
+        self._floats = Spool(spill, self._forward.embed())
+        self._ours = Spool(None) if self._scheme.quantizes_activations else self._floats
+        self._next = 0
+
+    @torch.inference_mode()
+    def write_layer(self, path: Path, layer: int) -> Report:
+        """Layers come in order. Those that are passed over must have their files already."""
+        while self._next < layer:
+            self._run_layer(replaying=True)
+        work = self._run_layer(replaying=False)
+        work.write(path, self._spec.dtype)
+        return work.report
+
+    def _run_layer(self, replaying: bool) -> Work:
+        part = tensors.layer_part(self._next)
+        work = Work(self._forward.parts[part], self._forward.load(part), self._scheme)
+        floats, inputs = self._run_floats(work.weights)
+        if replaying:
+            work.weights.clear()
+            work.weights, work.waiting = self._forward.load(part, self._result), set()
+        else:
+            self._balancer.balance(work.weights, inputs, work.waiting)
+        if self._scheme.quantizes_activations:  # int8 weights lose too little to need fitting
+            for module in sorted(work.waiting):
+                work.settle(module, self._plainly(work.weights[f"{module}.weight"]))
+        else:
+            read = self._ours
+            for number, half in enumerate(self._halves):
+                source = 0 if self._spec.parallel_residual else number
+                self._ours = self._run_ours(work, half, read, floats[source], floats[number + 1])
+                read = read if self._spec.parallel_residual else self._ours
+        self._floats, self._next = floats[-1], self._next + 1
+        self._advance(1)
+        return work
+
+    def _run_floats(self, weights: Weights) -> tuple[list[Spool], dict[str, Magnitudes]]:
+        """The stream before, between and after the halves, and what each matrix reads."""
+        forward, streams = self._forward, [self._floats, Spool(self._spill), Spool(self._spill)]
+        inputs = {name: Magnitudes() for h in self._halves for name in (h.first, h.second)}
+        for hidden in self._floats:
+            read = hidden
+            for half, stream in zip(self._halves, streams[1:], strict=True):
+                normed = forward.normed(weights, half.norm, read)
+                inner = forward.inner(weights, self._next, half.first, normed)
+                residual = normed if self._spec.normed_residual else hidden
+                stream.append(hidden := forward.project(weights, half.second, inner, residual))
+                inputs[half.first].add(normed)
+                inputs[half.second].add(inner, importance(hidden))
+                read = read if self._spec.parallel_residual else hidden
+        return streams, inputs
+
+    def _run_ours(
+        self, work: Work, half: _Half, read: Spool, float_read: Spool, float_sum: Spool
+    ) -> Spool:
+        forward, weights = self._forward, work.weights
+
+        def normed(stream: Spool) -> Iterator[Tensor]:
+            return (forward.normed(weights, half.norm, hidden) for hidden in stream)
+
+        def residuals() -> Iterator[Tensor]:
+            return normed(read) if self._spec.normed_residual else iter(self._ours)
+
+        if half.first in work.waiting:
+            moments = Moments()
+            for x, wanted in zip(normed(read), normed(float_read), strict=True):
+                moments.add(x, wanted.float() - x)
+            pull = weights[f"{half.first}.weight"] @ moments.cross
+            self._round(work, half.first, moments.take_hessian(), pull)
+        inner = Spool(
+            self._spill, (forward.inner(weights, self._next, half.first, x) for x in normed(read))
+        )
+        if half.second in work.waiting:
+            moments, bias = Moments(), weights.get(f"{half.second}.bias", 0)
+            for x, residual, wanted in zip(inner, residuals(), float_sum, strict=True):
+                moments.add(x, wanted.float() - residual - bias, importance(wanted))
+            hessian = moments.take_hessian()
+            pull = moments.cross.addmm_(weights[f"{half.second}.weight"], hessian, alpha=-1)
+            self._round(work, half.second, hessian, pull)
+        pairs = zip(inner, residuals(), strict=True)
+        return Spool(self._spill, (forward.project(weights, half.second, *pair) for pair in pairs))
+
+    def _round(self, work: Work, module: str, hessian: Tensor, pull: Tensor) -> None:
+        """`pull` is the sum over tokens of (the wanted output - the matrix's) x^T."""
+        grid, weight = self._grid, work.weights[f"{module}.weight"]
+        curvature = Curvature.of(hessian) if pull.isfinite().all() else None
+        if curvature is None:
+            work.settle(module, self._plainly(weight), "singular Hessian: rounded plainly")
+            return
+        target = curvature.solve(pull).add_(weight)
+        if self._scheme.method == "gptq":
+            scales = grid.search_scales(target, curvature.stiffness())
+            rounded = grid.with_feedback(target, scales, curvature)
+        else:
+            rounded = grid.nearest(target, grid.search_scales(target, hessian.diagonal()))
+        damping = curvature.damping
+        remark = f"singular Hessian: damped by {damping:.0%}" if damping > DAMPINGS[0] else None
+        work.settle(module, grid.refit_scales(target, rounded, hessian), remark)
+
+    def _plainly(self, weight: Tensor) -> Rounded:
+        return self._grid.nearest(weight, self._grid.peak_scales(weight))
