@@ -27,7 +27,10 @@ def run(context: Context, **settings: Any) -> dict[str, Any]:
     if manifest.target.backend == "tensorrt":
         from shardwright.backends.tensorrt.build import build_plans
 
-        metrics["plans"] = build_plans(manifest, context.rank, context.output, context.progress)
+        store = context.inputs["convert"].path.parent.parent
+        metrics["plans"] = build_plans(
+            manifest, context.rank, context.output, store, context.progress
+        )
     if hardware.is_here(settings["gpu"], settings["device"]):
         from shardwright.runtime.rehearsal import compile_kernels
 

@@ -35,7 +35,7 @@ stages:
   build:
     _target_: shardwright.stages.build.run
     survey: shardwright.stages.build.survey
-    version: 1
+    version: 2
     needs: [convert, quantize, shard]
     settings:
       backend: ${backend.name}

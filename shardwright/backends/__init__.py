@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from shardwright.engines import Target
+from shardwright import hardware
+from shardwright.engines import Manifest
 
 if TYPE_CHECKING:
     import torch
@@ -22,22 +23,31 @@ class Backend(Protocol):
     def bind(self, block: "Block[torch.Tensor]") -> "Bound": ...
 
 
-def open_backend(folder: Path, target: Target, device: "torch.device") -> Backend:
+def open_backend(folder: Path, manifest: Manifest, device: "torch.device") -> Backend:
     """The backend of the rank whose files are in `folder`."""
     if device.type == "cuda":
         from shardwright.backends import triton_cache
 
         triton_cache.prefer(folder / KERNELS)
-    if target.backend == "torch":
+    if manifest.target.backend == "torch":
         from shardwright.backends.pytorch import PyTorch
 
         return PyTorch(device)
-    from shardwright.backends.tensorrt import library
+    return _tensorrt(folder, manifest, device)
 
-    if library.why_plans_cannot_run(target, device.type) is None:
+
+def _tensorrt(folder: Path, manifest: Manifest, device: "torch.device") -> Backend:
+    from shardwright.backends.tensorrt import library, support
+
+    chosen = library.of(manifest.target)
+    if library.why_plans_cannot_run(manifest.target, device.type) is None:
         from shardwright.backends.tensorrt.plans import Plans
 
-        return Plans(folder, target, device)
+        # A portable plan was built with no GPU to check against.
+        gpu, dtype = hardware.local_gpus()[0], manifest.spec.dtype
+        support.check_precisions(gpu, dtype, manifest.scheme, rtx=chosen is library.RTX)
+        return Plans(folder, manifest, device)
+    library.require_onnx(chosen)
     from shardwright.backends.tensorrt.stand_in import OnnxRuntime
 
     return OnnxRuntime(folder)

@@ -1,6 +1,9 @@
 """A rank's device memory. `plan` reports it, and the runtime sizes its KV cache from it."""
 
-from shardwright.engines import Blueprint
+from dataclasses import dataclass
+
+from shardwright.backends.tensorrt import workspace
+from shardwright.engines import Blueprint, Manifest, Target
 from shardwright.kernels.operands import PAGE
 from shardwright.models.layout import RankLayout
 from shardwright.models.shards import rank_parts
@@ -15,6 +18,18 @@ _LIBRARY_WORKSPACES = 200_000_000  # cuBLAS, loaded kernels, the allocator's rou
 _GRAPH_BYTES_A_LAYER = 100_000
 _NCCL_BUFFERS = 1_000_000_000
 _HOST_CACHE_SHARE = 0.25  # of the host's spare memory: unlike a GPU, it has other users
+
+
+@dataclass(frozen=True)
+class Proposal(Blueprint):
+    """An engine that is not built yet, and what it would be built for."""
+
+    target: Target
+
+
+def tensorrt_target(blueprint: Blueprint) -> Target | None:
+    aimed = blueprint.target if isinstance(blueprint, Proposal | Manifest) else None
+    return aimed if aimed and aimed.backend == "tensorrt" else None
 
 
 def graph_sizes(most: int) -> list[int]:
@@ -52,6 +67,10 @@ def fixed_bytes(blueprint: Blueprint, layout: RankLayout) -> dict[str, int]:
     attention = spec.head_dim * (3 * len(layout.heads) + 2 * len(layout.kv_heads))
     token = item * (4 * spec.hidden + max(up + len(layout.mlp), attention))
     dequantized = 0 if blueprint.scheme.method == "none" else item * up * spec.hidden
+    plans = {}
+    if tensorrt_target(blueprint):  # a block's temporaries are all in the workspace
+        plans, dequantized = {"workspace": workspace.rank_bytes(blueprint, layout)}, 0
+        token = item * (4 * spec.hidden + attention)
     # Gathering leaves the rank's own columns, all ranks' columns, and those side by side.
     logits = (
         layout.last
@@ -71,6 +90,7 @@ def fixed_bytes(blueprint: Blueprint, layout: RankLayout) -> dict[str, int]:
         # The graphs have a pool of their own, for a decoding step of the largest batch.
         "graphs": graphs + batch * token + dequantized + logits + _LIBRARY_WORKSPACES,
         "communication": _NCCL_BUFFERS * (parallel.ranks > 1),
+        **plans,
     }
 
 

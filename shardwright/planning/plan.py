@@ -11,7 +11,7 @@ from hydra.utils import instantiate
 
 from shardwright import hardware
 from shardwright.checkpoints import source
-from shardwright.engines import Blueprint, settle_limits
+from shardwright.engines import Blueprint, Target, settle_limits
 from shardwright.hardware import Gpu
 from shardwright.kernels.operands import PAGE
 from shardwright.models import tensors
@@ -140,9 +140,8 @@ def spec_of(recipe: Recipe) -> ModelSpec:
 def _blueprint(recipe: Recipe, spec: ModelSpec) -> Blueprint:
     scheme = choose_scheme(spec, Settings(**recipe["quantize"]))
     limits = settle_limits(spec, recipe["limits"])
-    return Blueprint(
-        spec, scheme, Parallel(**recipe["parallel"]), limits, recipe["memory"]["gpu_fraction"]
-    )
+    parallel, target = Parallel(**recipe["parallel"]), Target(recipe["backend"]["name"])
+    return memory.Proposal(spec, scheme, parallel, limits, recipe["memory"]["gpu_fraction"], target)
 
 
 def _free_for_a_rank(recipe: Recipe, gpu: Gpu | None, parallel: Parallel) -> int | None:

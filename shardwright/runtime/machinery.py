@@ -39,7 +39,7 @@ class RankMachinery:
         self.kernels, self.scheme = kernels_for(device), manifest.scheme
         self.all_reduce, self.all_gather = collectives.all_reduce, collectives.all_gather
         self._folder, self._layout, self._device = folder, layout, device
-        self._backend = open_backend(folder, manifest.target, device)
+        self._backend = open_backend(folder, manifest, device)
         self.capturable = self._backend.capturable
         cells = (len(layout.layers), 2, len(layout.kv_heads), pages * PAGE)
         dtype = getattr(torch, limits.cache_dtype(spec))

@@ -21,7 +21,8 @@ TYPES = {
 }
 
 _OPSET, _IR_VERSION = 21, 10
-_FP8_MAX = 448.0
+# The largest value, and a power of two that brings it under 1, so that a float16 sum stays finite.
+_EIGHT_BITS = {"int8": (127.0, 2.0**-7), "float8_e4m3fn": (448.0, 2.0**-9)}
 
 
 def export(block: Block[Shard], dtype: str) -> onnx.ModelProto:
@@ -67,12 +68,10 @@ class _Graph:
         if linear.norm:
             bias = None if linear.norm.bias is None else f"norm_bias{number}"
             x = self._norm(x, f"norm_weight{number}", bias, linear.norm.eps)
-        weight = self.op("Transpose", self._weight(linear, number), perm=[1, 0])
-        if linear.weight.dtype == "float8_e4m3fn":
-            x, scales = self._round_tokens(x)
-            y = self._narrow(self.op("Mul", self._widen(self.op("MatMul", x, weight)), scales))
+        if signature.rounds_input(linear):
+            y = self._eight_bit_product(x, linear, number)
         else:
-            y = self.op("MatMul", x, weight)
+            y = self._product(x, self._weight(linear, number))
         if linear.bias is not None:
             y = self.op("Add", y, f"bias{number}")
         if linear.activation is None:
@@ -87,33 +86,47 @@ class _Graph:
         )
         return self._narrow(self.op("Mul", self._activate(gate, linear.activation), up))
 
+    def _product(self, x: str, weight: str) -> str:
+        """TensorRT folds these casts into the matmul, and takes them to mean a float32 sum."""
+        return self._narrow(self.op("Gemm", self._widen(x), self._widen(weight), transB=1))
+
     def _weight(self, linear: Linear[Shard], number: int) -> str:
+        """The matrix in the model's type."""
         weight, scale = f"weight{number}", f"scale{number}"
         if linear.scale is None:
             return weight
         (rows, columns), groups = signature.logical_shape(linear.weight), linear.scale.shape[1]
-        if linear.weight.dtype == "uint8":
+        if signature.has_int4_blocks(linear):
             return self.op("DequantizeLinear", weight, scale, axis=1, block_size=columns // groups)
-        # 8-bit weights have a pattern only for one scale a row, so each group becomes a row.
-        if groups > 1:
-            weight = self.op("Reshape", weight, self._integers(rows * groups, -1))
-        weight = self.op(
-            "DequantizeLinear", weight, self.op("Reshape", scale, self._integers(-1)), axis=0
-        )
-        return self.op("Reshape", weight, self._integers(rows, columns)) if groups > 1 else weight
+        # TensorRT has blocks only for int4, and a scale for each row only for constant weights.
+        grouped = self._integers(rows, groups, -1)
+        values = self.op("Reshape", self._dequantize(weight, 1), grouped)
+        values = self.op("Mul", values, self.op("Reshape", scale, grouped))
+        return self.op("Reshape", values, self._integers(rows, columns))
 
-    def _round_tokens(self, x: str) -> tuple[str, str]:
-        """Each token over its own scale and rounded to float8, and those scales."""
+    def _eight_bit_product(self, x: str, linear: Linear[Shard], number: int) -> str:
+        """Each token is rounded like the weights, and both sides' scales multiply the product.
+
+        That leaves TensorRT one constant scale a side, which is its pattern for an 8-bit matmul.
+        """
+        reach, unit = _EIGHT_BITS[linear.weight.dtype]
         x = self._widen(x)
         peaks = self.op("ReduceMax", self.op("Abs", x), self._integers(1))
-        scales = self.op("Div", self.op("Max", peaks, self._number(1e-12)), self._number(_FP8_MAX))
-        fp8 = self.op(
+        peaks = self.op("Max", peaks, self._number(1e-12))
+        scales = self.op("Div", peaks, self._number(reach * unit))
+        rounded = self.op(
             "QuantizeLinear",
             self.op("Div", x, scales),
-            self._number(1),
-            output_dtype=TensorProto.FLOAT8E4M3FN,
+            self._number(unit),
+            output_dtype=TYPES[linear.weight.dtype],
         )
-        return self.op("DequantizeLinear", fp8, self._constant(self.element, [], [1.0])), scales
+        x, weight = self._dequantize(rounded, unit), self._dequantize(f"weight{number}", unit)
+        rows = self.op("Reshape", self._widen(f"scale{number}"), self._integers(1, -1))
+        y = self.op("Mul", self._widen(self.op("Gemm", x, weight, transB=1)), scales)
+        return self._narrow(self.op("Mul", y, self.op("Div", rows, self._number(unit))))
+
+    def _dequantize(self, values: str, unit: float) -> str:
+        return self.op("DequantizeLinear", values, self._constant(self.element, [], [unit]))
 
     def _norm(self, x: str, weight: str, bias: str | None, eps: float) -> str:
         x, axis = self._widen(x), self._integers(1)

@@ -3,15 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 import torch
 from torch import Tensor
 
-from shardwright.backends.tensorrt import library, signature
+from shardwright.backends.tensorrt import library, reports, signature
+from shardwright.backends.tensorrt.cache import Entry
 from shardwright.backends.tensorrt.signature import INPUT, OUTPUT, RESIDUAL
-from shardwright.engines import Target
+from shardwright.engines import Manifest
 from shardwright.kernels.linear import Bound
 from shardwright.models.blocks import Block
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.planning.memory import graph_sizes
+
+_REMEDY = "Build the engine again on this machine, or use backend=torch."
 
 
 def signed_nibbles(weight: Tensor) -> Tensor:
@@ -22,57 +26,98 @@ def signed_nibbles(weight: Tensor) -> Tensor:
 class Plans:
     capturable = True
 
-    def __init__(self, folder: Path, target: Target, device: torch.device) -> None:
-        trt = library.load(target)
-        self._folder, self._logger = folder, trt.Logger(trt.Logger.WARNING)
-        self._runtime = trt.Runtime(self._logger)
-        self._engines = {
-            path.stem: self._deserialize(path) for path in (folder / signature.PLANS).glob("*.plan")
+    def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
+        trt = library.load(manifest.target)
+        self._runtime = trt.Runtime(reports.logger(trt))
+        self._plans = {
+            path.stem: _Plan(trt, self._runtime, path, manifest, device)
+            for path in (folder / signature.PLANS).glob("*.plan")
         }
         # Blocks run one after another, so all of them share one workspace.
-        size = max(engine.device_memory_size_v2 for engine in self._engines.values())
+        size = max(plan.engine.device_memory_size_v2 for plan in self._plans.values())
         self._workspace = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
-        self._strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        self._contexts: dict[tuple[str, int], Any] = {}
 
     def bind(self, block: Block[Tensor]) -> Bound:
-        name, width = signature.stem(self._folder, block).name, signature.output_width(block)
+        plan, width = self._plans[signature.name(block)], signature.output_width(block)
         weights = {key: signed_nibbles(value) for key, value in signature.weights(block).items()}
 
         def run(x: Tensor, residual: Tensor | None) -> Tensor:
-            context, y = self._context(name, len(x)), x.new_empty(len(x), width)
-            activations = {INPUT: x} if residual is None else {INPUT: x, RESIDUAL: residual}
-            for key, tensor in activations.items():
-                context.set_input_shape(key, tuple(tensor.shape))
-            for key, tensor in {**activations, **weights, OUTPUT: y}.items():
-                context.set_tensor_address(key, tensor.data_ptr())
-            if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
-                raise ShardwrightError(f"TensorRT could not run the plan {name}.")
+            given = {INPUT: x} if residual is None else {INPUT: x, RESIDUAL: residual}
+            y, activations = x.new_empty(len(x), width), {k: given[k].contiguous() for k in given}
+            plan.run(activations, {**weights, OUTPUT: y}, self._workspace)
             return y
 
         return run
 
-    def _context(self, name: str, tokens: int) -> Any:
-        """A graph keeps its context's shapes, so each captured size has a context of its own."""
-        engine = self._engines[name]
-        decodes = tokens <= engine.get_tensor_profile_shape(INPUT, 0)[2][0]
-        key = (
-            name,
-            tokens
-            if decodes and torch.cuda.current_stream() != torch.cuda.default_stream()
-            else -decodes,
-        )
-        if key not in self._contexts:
-            context = self._contexts[key] = engine.create_execution_context(self._strategy)
-            context.set_optimization_profile_async(
-                int(not decodes), torch.cuda.current_stream().cuda_stream
-            )
-            context.set_device_memory(self._workspace.data_ptr(), len(self._workspace))
-        return self._contexts[key]
 
-    def _deserialize(self, path: Path) -> Any:
-        if (engine := self._runtime.deserialize_cuda_engine(path.read_bytes())) is None:
-            raise ShardwrightError(
-                f"TensorRT cannot load {path} on this GPU. Build the engine here."
-            )
-        return engine
+class _Plan:
+    """A CUDA graph relies on its context's shapes, so each captured size has its own context."""
+
+    def __init__(
+        self, trt: Any, runtime: Any, path: Path, manifest: Manifest, device: torch.device
+    ) -> None:
+        self._trt, self._name, plan = trt, path.name, path.read_bytes()
+        self.engine = self._checked(runtime.deserialize_cuda_engine(plan), "load")
+        self._decoded = graph_sizes(manifest.limits.max_batch_size)
+        self._contexts: dict[tuple[int, int | None], tuple[Any, Any]] = {}
+        rtx = library.of(manifest.target) is library.RTX
+        self._kernels = _Kernels(trt, self.engine, plan, device) if rtx else None
+
+    def run(
+        self, activations: dict[str, Tensor], others: dict[str, Tensor], workspace: Tensor
+    ) -> None:
+        tokens, stream = len(activations[INPUT]), torch.cuda.current_stream().cuda_stream
+        key = int(tokens > self._decoded[-1]), tokens if tokens in self._decoded else None
+        if new := key not in self._contexts:
+            self._contexts[key] = self._context(key[0], bool(key[1]), stream, workspace)
+        context, _ = self._contexts[key]
+        for name, tensor in activations.items():
+            self._checked(context.set_input_shape(name, tuple(tensor.shape)), "shape")
+        for name, tensor in (activations | others).items():
+            self._checked(context.set_tensor_address(name, tensor.data_ptr()), "bind")
+        self._checked(context.execute_async_v3(stream), "run")
+        if new and self._kernels:
+            self._kernels.keep()
+
+    def _context(
+        self, profile: int, captured: bool, stream: int, workspace: Tensor
+    ) -> tuple[Any, Any]:
+        """A context, and the config that must live as long."""
+        config = self.engine.create_runtime_config()
+        ours = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        config.set_execution_context_allocation_strategy(ours)
+        if self._kernels:
+            self._kernels.attach(config, captured)
+        context = self._checked(self.engine.create_execution_context(config), "prepare")
+        self._checked(context.set_optimization_profile_async(profile, stream), "prepare")
+        context.set_device_memory(workspace.data_ptr(), len(workspace))
+        return context, config
+
+    def _checked(self, result: Any, verb: str) -> Any:
+        if result is None or result is False:
+            raise reports.failure(f"{verb} {self._name}", _REMEDY)
+        return result
+
+
+class _Kernels:
+    """TensorRT-RTX compiles a plan's kernels when it runs. Its runtime cache keeps them."""
+
+    def __init__(self, trt: Any, engine: Any, plan: bytes, device: torch.device) -> None:
+        key = [plan, torch.cuda.get_device_name(device)]
+        self._entry = Entry.of(platformdirs.user_cache_path("shardwright"), "kernels", key)
+        self._trt, self._owner, self._kept = trt, engine.create_runtime_config(), self._entry.read()
+        self._cache = self._owner.create_runtime_cache()
+        if self._kept:
+            self._cache.deserialize(self._kept)  # stays empty if it refuses them, as it may
+
+    def attach(self, config: Any, captured: bool) -> None:
+        config.set_runtime_cache(self._cache)
+        if captured:  # by default it swaps in better kernels later, which a graph would not see
+            eager = self._trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = eager
+
+    def keep(self) -> None:
+        memory = self._cache.serialize()
+        if memory is not None and (kernels := bytes(memory)) != self._kept:
+            self._kept = kernels
+            self._entry.write(kernels)

@@ -1,10 +1,14 @@
 """A block's inputs by name, and the file name that all blocks of the same form share."""
 
-from pathlib import Path
 from typing import Protocol, TypeVar
 
-from shardwright.models.blocks import Block
+from shardwright.kernels.operands import Linear
+from shardwright.models.blocks import Block, head_block, layer_blocks
+from shardwright.models.layout import RankLayout
+from shardwright.models.shards import Shard, rank_parts
+from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
 from shardwright.pipelines.system.files import value_digest
+from shardwright.quantization.scheme import Scheme
 
 PLANS = "plans"
 INPUT, RESIDUAL, OUTPUT = "x", "residual", "y"
@@ -26,7 +30,7 @@ def weights(block: Block[T]) -> dict[str, T]:
         operands = {"weight": linear.weight, "scale": linear.scale, "bias": linear.bias}
         if linear.norm:
             operands |= {"norm_weight": linear.norm.weight, "norm_bias": linear.norm.bias}
-        named |= {f"{name}{number}": value for name, value in operands.items() if value is not None}
+        named |= {f"{key}{number}": value for key, value in operands.items() if value is not None}
     return named
 
 
@@ -44,8 +48,36 @@ def output_width(block: Block[T]) -> int:
     return block.linears[-1].weight.shape[0]
 
 
-def stem(folder: Path, block: Block[T]) -> Path:
-    """With the suffix .onnx it is the block's graph, and with .plan its plan."""
-    shapes = {name: (dtype_name(value), *value.shape) for name, value in weights(block).items()}
+def rounds_input(linear: Linear[T]) -> bool:
+    """Whether each token is rounded to the weights' eight bits."""
+    return dtype_name(linear.weight) == "float8_e4m3fn"
+
+
+def has_int4_blocks(linear: Linear[T]) -> bool:
+    """Whether the weights fit TensorRT's own pattern for int4."""
+    grouped = linear.scale is not None and linear.scale.shape[1] > 1
+    return grouped and dtype_name(linear.weight) == "uint8"
+
+
+def name(block: Block[T]) -> str:
+    """With the suffix .onnx it is the block's graph, and with .plan its plan.
+
+    Built engines have their files by these names, so a form must keep the name that it has.
+    """
+    shapes = {key: (dtype_name(value), *value.shape) for key, value in weights(block).items()}
     forms = [(one.activation, one.gated, one.norm and one.norm.eps) for one in block.linears]
-    return folder / PLANS / f"{block.name}-{value_digest([shapes, forms, block.residual])[:12]}"
+    return f"{block.name}-{value_digest([shapes, forms, block.residual])[:12]}"
+
+
+def distinct_blocks(layout: RankLayout, scheme: Scheme) -> dict[str, Block[Shard]]:
+    """One block of each form that a rank has, by name."""
+    parts = {
+        part: {shard.name: shard for shard in shards}
+        for part, shards in rank_parts(layout, scheme).items()
+    }
+    blocks = [
+        block for layer in layout.layers for block in layer_blocks(layout, scheme, parts[layer_part(layer)])
+    ]
+    if layout.last:
+        blocks.append(head_block(layout.spec, scheme, parts[HEAD], parts.get(EMBEDDING, {})))
+    return {name(block): block for block in blocks}

@@ -26,7 +26,7 @@ class OnnxRuntime:
         self._session = cache(_open_session)
 
     def bind(self, block: Block[Tensor]) -> Bound:
-        session = self._session(signature.stem(self._folder, block).with_suffix(".onnx"))
+        session = self._session(self._folder / signature.PLANS / f"{signature.name(block)}.onnx")
         weights = {
             name: signed_nibbles(value.cpu()) for name, value in signature.weights(block).items()
         }
@@ -58,6 +58,7 @@ def _open_session(path: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_cpu_mem_arena = False  # each block's arena would keep its widened matrices
     # Its fusions would round differently from the graph as it is written.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     model = _in_float32(onnx.load_from_string(path.read_bytes()))

@@ -1,0 +1,33 @@
+"""The GPUs and precisions that TensorRT supports, by compute capability."""
+
+from collections.abc import Iterable
+
+from shardwright.hardware import Gpu
+from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.quantization.scheme import Scheme
+
+OLDEST = (7, 5)
+PORTABLE = ((8, 0), (8, 6), (8, 9), (12, 0), (12, 1))
+"""Where a plan runs that TensorRT-RTX built for no GPU in particular."""
+RTX_GPUS = (OLDEST, *PORTABLE)
+
+_SINCE = {"bfloat16": (8, 0), "fp8": (8, 9)}
+_SINCE_IN_RTX = _SINCE | {"float32": (8, 0), "int4": (8, 0)}
+_STORED_AS = {"uint8": "int4", "float8_e4m3fn": "fp8"}
+_INSTEAD = {"fp8": "int8 or smoothquant", "int4": "int8"}
+
+
+def check_precisions(gpu: Gpu, dtype: str, scheme: Scheme, rtx: bool) -> None:
+    since = _SINCE_IN_RTX if rtx else _SINCE
+    stored = [] if scheme.method == "none" else [_STORED_AS.get(scheme.storage, scheme.storage)]
+    lacking = [name for name in (dtype, *stored) if gpu.capability < since.get(name, OLDEST)]
+    if lacking:
+        instead = (_INSTEAD.get(name, "model.dtype=float16") for name in lacking)
+        raise ShardwrightError(
+            f"{gpu.name} has no {' and no '.join(lacking)} in TensorRT{'-RTX' * rtx}. "
+            f"Build with {' and '.join(instead)}, or with backend=torch."
+        )
+
+
+def listed(capabilities: Iterable[tuple[int, int]]) -> str:
+    return ", ".join(f"{major}.{minor}" for major, minor in capabilities)

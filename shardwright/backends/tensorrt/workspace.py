@@ -1,0 +1,34 @@
+"""The workspace that a rank's plans share: what the planner counts, and the builder's limit."""
+
+from shardwright.backends.tensorrt import signature
+from shardwright.engines import Blueprint
+from shardwright.kernels.operands import Linear
+from shardwright.models.blocks import Block
+from shardwright.models.layout import RankLayout
+from shardwright.models.shards import Shard
+from shardwright.models.tensors import ITEM_BYTES
+
+_MATMUL_SCRATCH = 16 << 20
+_ALIGNMENT = 4
+
+
+def rank_bytes(blueprint: Blueprint, layout: RankLayout) -> int:
+    dtype, tokens = blueprint.spec.dtype, blueprint.limits.max_batch_tokens
+    blocks = signature.distinct_blocks(layout, blueprint.scheme).values()
+    return max(block_bytes(block, dtype, tokens) for block in blocks)
+
+
+def block_bytes(block: Block[Shard], dtype: str, tokens: int) -> int:
+    """TensorRT may hold the temporaries of all of a block's layers at once."""
+    return sum(_linear_bytes(linear, ITEM_BYTES[dtype], tokens) for linear in block.linears)
+
+
+def _linear_bytes(linear: Linear[Shard], item: int, tokens: int) -> int:
+    rows, columns = signature.logical_shape(linear.weight)
+    eight_bit = signature.rounds_input(linear)
+    token = (item + eight_bit) * columns + rows * (4 if linear.activation else item * eight_bit)
+    copies = 0 if linear.scale is None or eight_bit else 1 + signature.has_int4_blocks(linear)
+    if rows % _ALIGNMENT or columns % _ALIGNMENT:  # the matmul then works on padded copies
+        token, copies = token + item * (rows + columns), copies + 1
+    scales = linear.scale.nbytes if linear.scale else 0
+    return _MATMUL_SCRATCH + tokens * token + copies * item * rows * columns + scales
