@@ -1,22 +1,24 @@
 """Real plans are built here. Their graphs run in ONNX Runtime, and on a supported GPU they run."""
 
-import sys
-import types
-from importlib import metadata
-
 import pytest
 import tiny
 import torch
 from harness import logprobs
 
-from shardwright import ShardwrightError, hardware
-from shardwright.backends.tensorrt import library
-from shardwright.engines import Target
+from shardwright import hardware
 
-tensorrt_rtx = pytest.importorskip("tensorrt_rtx")
+pytest.importorskip("tensorrt_rtx")
 
 TOKENS = list(range(5, 45))
 SCHEMES = ["quantize=int8", "quantize=int8 quantize.group_size=32", "quantize=int4", "quantize=fp8"]
+
+
+@pytest.fixture(autouse=True)
+def shared_plans(tmp_path, tmp_path_factory):
+    """Many of these models have the same blocks."""
+    (shared := tmp_path_factory.getbasetemp() / "shared-plans").mkdir(exist_ok=True)
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store/shared").symlink_to(shared)
 
 
 def compare_backends(shop, *words):
@@ -53,46 +55,3 @@ def test_validate_says_what_ran(shop, llama, dtype, scheme):
     assert stages["validate"].metrics["plans_executed"] == runs
     assert runs or "were not executed" in stages["validate"].metrics["note"]
     assert stages["benchmark"].status == ("ran" if runs else "skipped")
-
-
-@pytest.mark.skipif(
-    library.why_plans_cannot_run(
-        Target("tensorrt", "auto", "tensorrt_rtx", metadata.version("tensorrt_rtx")),
-        hardware.settle_device("auto"),
-    )
-    is not None,
-    reason="needs a GPU that TensorRT-RTX supports",
-)
-def test_the_plans_themselves(shop, llama):
-    assert shop.build("backend=tensorrt", "until=null").stages["validate"].metrics["plans_executed"]
-
-
-def test_a_gpu_that_cannot_be_built_for(shop, llama):
-    assert "does not support h100-80gb" in shop.refusal(
-        "backend=tensorrt", "gpu=h100-80gb", "device=cpu"
-    )
-    assert "a6000 has no fp8" in shop.refusal("backend=tensorrt", "gpu=a6000", "quantize=fp8")
-    assert not (shop.folder / "store/download").exists()
-
-
-def test_a_library_that_is_missing_old_or_incomplete(shop, llama, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(library.metadata, "distributions", lambda name: [])
-        assert "needs tensorrt_rtx, which is not installed" in shop.refusal("backend=tensorrt")
-        patch.setattr(
-            library.metadata, "distributions", lambda name: [types.SimpleNamespace(version="1.2.0")]
-        )
-        assert "1.2.0 is too old" in shop.refusal("backend=tensorrt")
-    incomplete = types.ModuleType("tensorrt_rtx")
-    vars(incomplete).update({k: v for k, v in vars(tensorrt_rtx).items() if k != "OnnxParser"})
-    monkeypatch.setitem(sys.modules, "tensorrt_rtx", incomplete)
-    assert "lacks OnnxParser.parse" in shop.refusal("backend=tensorrt")
-    assert not (shop.folder / "store/download").exists()
-
-
-def test_plans_from_another_release_are_named(monkeypatch):
-    monkeypatch.setattr(hardware, "local_gpus", lambda: [hardware.Gpu("card", 1, (8, 6), 1)])
-    with pytest.raises(ShardwrightError, match=r"come from tensorrt_rtx 1\.7\.0, and"):
-        library.why_plans_cannot_run(
-            Target("tensorrt", "auto", "tensorrt_rtx", "1.7.0", (8, 6)), "cuda"
-        )

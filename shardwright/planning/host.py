@@ -6,6 +6,7 @@ The constants are resident sizes measured on Linux x86-64, rounded up.
 from dataclasses import dataclass
 
 from shardwright import hardware
+from shardwright.backends.tensorrt import library, workspace
 from shardwright.engines import Blueprint
 from shardwright.kernels.operands import PAGE
 from shardwright.models.layout import rank_layouts
@@ -109,13 +110,16 @@ def running(blueprint: Blueprint, device: str, tokens: int, resident: bool = Tru
     total = parallel.world * (torch_process(device) + _MPI) + (parallel.world > 1) * (
         _PYTHON + _NUMPY
     )
-    if device == "cuda":
-        return total
+    target = memory.tensorrt_target(blueprint)
+    stands_in = bool(target and not library.fits_device(target, device))
+    if device == "cuda" and not stands_in:
+        return total + parallel.world * _TENSORRT * bool(target)
     for layout in rank_layouts(spec, parallel):
         parts = memory.weight_bytes(blueprint, layout)
         layer = max(size for part, size in parts.items() if part.startswith("layer"))
         streamed = sum(parts.values()) - (len(layout.layers) - 1) * layer
         step = 4 * SCORED_TOKENS * (6 * spec.hidden + 3 * len(layout.mlp))
+        step += workspace.stand_in_bytes(blueprint, layout, SCORED_TOKENS) if stands_in else 0
         cache = tokens // PAGE * memory.page_bytes(blueprint, layout)
         total += parallel.dp * ((sum(parts.values()) if resident else streamed) + step + cache)
     return total

@@ -140,7 +140,11 @@ def spec_of(recipe: Recipe) -> ModelSpec:
 def _blueprint(recipe: Recipe, spec: ModelSpec) -> Blueprint:
     scheme = choose_scheme(spec, Settings(**recipe["quantize"]))
     limits = settle_limits(spec, recipe["limits"])
-    parallel, target = Parallel(**recipe["parallel"]), Target(recipe["backend"]["name"])
+    parallel, gpu = (
+        Parallel(**recipe["parallel"]),
+        hardware.target_gpu(recipe["gpu"], recipe["device"]),
+    )
+    target = Target(recipe["backend"]["name"], capability=gpu.capability if gpu else None)
     return memory.Proposal(spec, scheme, parallel, limits, recipe["memory"]["gpu_fraction"], target)
 
 

@@ -93,6 +93,7 @@ class Compiler:
 
 
 def _builder(trt: Any) -> Any:
+    reports.forget_errors()
     try:
         return trt.Builder(reports.logger(trt))
     except TypeError:  # how the bindings say that the library returned no builder

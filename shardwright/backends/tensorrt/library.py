@@ -60,14 +60,18 @@ def load(target: Target) -> Any:
     return module
 
 
+def fits_device(target: Target, device: str) -> bool:
+    return device == "cuda" and hardware.local_gpus()[0].capability in _capabilities(target)
+
+
 def why_plans_cannot_run(target: Target, device: str) -> str | None:
     """None if they can. Plans from another release of the library are an error."""
     if device != "cuda":
         return "there is no GPU"
-    gpu, built = hardware.local_gpus()[0], [target.capability] if target.capability else None
-    if gpu.capability not in (built or support.PORTABLE):
+    if not fits_device(target, device):
+        gpu = hardware.local_gpus()[0]
         return (
-            f"they are built for compute capability {support.listed(built or support.PORTABLE)}, "
+            f"they are built for compute capability {support.listed(_capabilities(target))}, "
             f"and {gpu.name} has {support.listed([gpu.capability])}; build again with gpu=local"
         )
     if (installed := _version(of(target))) != target.version:
@@ -82,6 +86,10 @@ def require_onnx(library: Library) -> None:
     for module in ("onnx", "onnxruntime"):
         if not util.find_spec(module):
             raise _missing(module, library)
+
+
+def _capabilities(target: Target) -> tuple[tuple[int, int], ...]:
+    return (target.capability,) if target.capability else support.PORTABLE
 
 
 def _for_gpu(gpu: Gpu) -> Library:

@@ -72,9 +72,10 @@ def _in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
     for value in (*model.graph.input, *model.graph.output):
         if value.type.tensor_type.elem_type in _HALVES:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
-    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
-        if attribute.name == "to" and attribute.i in _HALVES:
-            attribute.i = TensorProto.FLOAT
+    for node in model.graph.node:
+        if node.op_type == "Cast":  # each is between two floats, and would now only copy
+            node.op_type = "Identity"
+            node.ClearField("attribute")
     for constant in model.graph.initializer:
         if constant.data_type in _HALVES:
             constant.CopyFrom(

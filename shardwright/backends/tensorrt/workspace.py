@@ -10,6 +10,7 @@ from shardwright.models.tensors import ITEM_BYTES
 
 _MATMUL_SCRATCH = 16 << 20
 _ALIGNMENT = 4
+_ONNX_RUNTIME = 70_000_000
 
 
 def rank_bytes(blueprint: Blueprint, layout: RankLayout) -> int:
@@ -23,11 +24,20 @@ def block_bytes(block: Block[Shard], dtype: str, tokens: int) -> int:
     return sum(_linear_bytes(linear, ITEM_BYTES[dtype], tokens) for linear in block.linears)
 
 
+def stand_in_bytes(blueprint: Blueprint, layout: RankLayout, tokens: int) -> int:
+    """The host memory of ONNX Runtime, which widens one matrix at a time to float32."""
+    blocks = signature.distinct_blocks(layout, blueprint.scheme).values()
+    shapes = (signature.logical_shape(one.weight) for block in blocks for one in block.linears)
+    return _ONNX_RUNTIME + max(2 * 4 * rows * (columns + tokens) for rows, columns in shapes)
+
+
 def _linear_bytes(linear: Linear[Shard], item: int, tokens: int) -> int:
     rows, columns = signature.logical_shape(linear.weight)
-    eight_bit = signature.rounds_input(linear)
-    token = (item + eight_bit) * columns + rows * (4 if linear.activation else item * eight_bit)
-    copies = 0 if linear.scale is None or eight_bit else 1 + signature.has_int4_blocks(linear)
+    if signature.rounds_input(linear):  # the rounded input, and the product before its scales
+        token, copies = columns + item * rows, 0
+    else:  # the input, the halves before gating, and the matrix dequantized
+        token = item * columns + 4 * rows * linear.gated
+        copies = (linear.scale is not None) + signature.has_int4_blocks(linear)
     if rows % _ALIGNMENT or columns % _ALIGNMENT:  # the matmul then works on padded copies
         token, copies = token + item * (rows + columns), copies + 1
     scales = linear.scale.nbytes if linear.scale else 0
