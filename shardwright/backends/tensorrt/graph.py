@@ -91,14 +91,15 @@ class _Graph:
         return self._narrow(self.op("Gemm", self._widen(x), self._widen(weight), transB=1))
 
     def _weight(self, linear: Linear[Shard], number: int) -> str:
-        """The matrix in the model's type."""
+        """The matrix in the model's type.
+
+        DequantizeLinear only widens it. TensorRT takes no zero point there, no negative scale, and
+        a scale for each row only if the weights are constants.
+        """
         weight, scale = f"weight{number}", f"scale{number}"
         if linear.scale is None:
             return weight
         (rows, columns), groups = signature.logical_shape(linear.weight), linear.scale.shape[1]
-        if signature.has_int4_blocks(linear):
-            return self.op("DequantizeLinear", weight, scale, axis=1, block_size=columns // groups)
-        # TensorRT has blocks only for int4, and a scale for each row only for constant weights.
         grouped = self._integers(rows, groups, -1)
         values = self.op("Reshape", self._dequantize(weight, 1), grouped)
         values = self.op("Mul", values, self.op("Reshape", scale, grouped))

@@ -43,7 +43,8 @@ class Plans:
 
         def run(x: Tensor, residual: Tensor | None) -> Tensor:
             given = {INPUT: x} if residual is None else {INPUT: x, RESIDUAL: residual}
-            y, activations = x.new_empty(len(x), width), {k: given[k].contiguous() for k in given}
+            activations = {key: tensor.contiguous() for key, tensor in given.items()}
+            y = x.new_empty(len(x), width)
             plan.run(activations, {**weights, OUTPUT: y}, self._workspace)
             return y
 
@@ -67,10 +68,11 @@ class _Plan:
         self, activations: dict[str, Tensor], others: dict[str, Tensor], workspace: Tensor
     ) -> None:
         tokens, stream = len(activations[INPUT]), torch.cuda.current_stream().cuda_stream
-        key = int(tokens > self._decoded[-1]), tokens if tokens in self._decoded else None
+        profile, captured = int(tokens > self._decoded[-1]), tokens in self._decoded
+        key = profile, tokens if captured else None
         if new := key not in self._contexts:
-            self._contexts[key] = self._context(key[0], bool(key[1]), stream, workspace)
-        context, _ = self._contexts[key]
+            self._contexts[key] = self._context(profile, captured, stream, workspace)
+        _, context = self._contexts[key]
         for name, tensor in activations.items():
             self._checked(context.set_input_shape(name, tuple(tensor.shape)), "shape")
         for name, tensor in (activations | others).items():
@@ -82,7 +84,7 @@ class _Plan:
     def _context(
         self, profile: int, captured: bool, stream: int, workspace: Tensor
     ) -> tuple[Any, Any]:
-        """A context, and the config that must live as long."""
+        """A config and its context, which does not keep it alive."""
         config = self.engine.create_runtime_config()
         ours = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
         config.set_execution_context_allocation_strategy(ours)
@@ -91,7 +93,7 @@ class _Plan:
         context = self._checked(self.engine.create_execution_context(config), "prepare")
         self._checked(context.set_optimization_profile_async(profile, stream), "prepare")
         context.set_device_memory(workspace.data_ptr(), len(workspace))
-        return context, config
+        return config, context
 
     def _checked(self, result: Any, verb: str) -> Any:
         if result is None or result is False:

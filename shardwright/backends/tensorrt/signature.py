@@ -53,12 +53,6 @@ def rounds_input(linear: Linear[T]) -> bool:
     return dtype_name(linear.weight) == "float8_e4m3fn"
 
 
-def has_int4_blocks(linear: Linear[T]) -> bool:
-    """Whether the weights fit TensorRT's own pattern for int4."""
-    grouped = linear.scale is not None and linear.scale.shape[1] > 1
-    return grouped and dtype_name(linear.weight) == "uint8"
-
-
 def name(block: Block[T]) -> str:
     """With the suffix .onnx it is the block's graph, and with .plan its plan.
 

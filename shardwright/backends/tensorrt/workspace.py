@@ -36,9 +36,7 @@ def _linear_bytes(linear: Linear[Shard], item: int, tokens: int) -> int:
     if signature.rounds_input(linear):  # the rounded input, and the product before its scales
         token, copies = columns + item * rows, 0
     else:  # the input, the halves before gating, and the matrix dequantized
-        token = item * columns + 4 * rows * linear.gated
-        copies = (linear.scale is not None) + signature.has_int4_blocks(linear)
+        token, copies = item * columns + 4 * rows * linear.gated, int(linear.scale is not None)
     if rows % _ALIGNMENT or columns % _ALIGNMENT:  # the matmul then works on padded copies
         token, copies = token + item * (rows + columns), copies + 1
-    scales = linear.scale.nbytes if linear.scale else 0
-    return _MATMUL_SCRATCH + tokens * token + copies * item * rows * columns + scales
+    return _MATMUL_SCRATCH + tokens * token + copies * item * rows * columns
