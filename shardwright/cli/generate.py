@@ -4,21 +4,19 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from tqdm import tqdm
 
-from shardwright.backends.tensorrt.library import why_plans_cannot_run
 from shardwright.pipelines.system import files
 from shardwright.pipelines.system.errors import ShardwrightError, suggestion
 from shardwright.runtime.engine import Engine
-from shardwright.runtime.request import Completion, Request
+from shardwright.runtime.request import FIELDS, Completion, Request
 
 _MAX_INPUT_BYTES = 1 << 30
-_FIELDS = {field.name for field in fields(Request)}
 
 
 def main(arguments: list[str]) -> int:
@@ -27,16 +25,12 @@ def main(arguments: list[str]) -> int:
     if (options.prompt is None) == (options.input is None):
         parser.error("give either a prompt or --input")
     settings = {
-        name: value
-        for name, value in vars(options).items()
-        if name in _FIELDS and value is not None
+        name: value for name, value in vars(options).items() if name in FIELDS and value is not None
     }
     requests = None if options.input is None else list(_read_requests(options.input, settings))
     with Engine.load(options.engine, device=options.device) as engine:
-        target = engine.manifest.target
-        device = "cpu" if engine.readiness.device == "cpu" else "cuda"
-        if target.backend == "tensorrt" and (reason := why_plans_cannot_run(target, device)):
-            print(f"ONNX Runtime stands in for the TensorRT plans: {reason}.", file=sys.stderr)
+        if engine.caveat:
+            print(engine.caveat, file=sys.stderr)
         if requests is not None:
             return _answer_all(engine, requests)
         if options.chat:
@@ -95,8 +89,8 @@ def _parse_request(line: str, defaults: dict[str, Any]) -> Request:
         for key, value in files.parse_json(line, dict, "The JSON").items()
         if value is not None
     }
-    for key in given.keys() - _FIELDS - {"model", "user"}:
-        raise ShardwrightError(f"Unknown field '{key}'. {suggestion(key, _FIELDS)}")
+    for key in given.keys() - FIELDS - {"model", "user"}:
+        raise ShardwrightError(f"Unknown field '{key}'. {suggestion(key, FIELDS)}")
     return msgspec.convert(defaults | given, Request)
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 
-VERBS = ("plan", "doctor", "generate", "store")
+VERBS = ("plan", "doctor", "generate", "serve", "store")
 
 _HELP = """\
 Turn an LLM checkpoint into validated per-rank inference engines.
@@ -17,6 +17,7 @@ Turn an LLM checkpoint into validated per-rank inference engines.
   shardwright plan [RECIPE.yaml] [KEY=VALUE ...] [--json] its memory and disk, before any work
   shardwright doctor                                      check this machine
   shardwright generate ENGINE "a prompt"                  or: --input REQUESTS.jsonl
+  shardwright serve ENGINE [--host H] [--port P]          OpenAI's API over HTTP
   shardwright store list | verify | prune                 manage the cached artifacts
 
 Groups, chosen as quantize=int8:

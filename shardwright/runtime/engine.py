@@ -12,16 +12,16 @@ from typing import Any, Self, overload
 import numpy as np
 
 from shardwright import engines, hardware
+from shardwright.backends.tensorrt.library import why_plans_cannot_run
 from shardwright.checkpoints.floats import Array
 from shardwright.engines import Manifest
 from shardwright.kernels.operands import PAGE
 from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.runtime import chat
 from shardwright.runtime.answers import Answer
+from shardwright.runtime.prompts import Prompts
 from shardwright.runtime.request import Completion, Request
 from shardwright.runtime.scheduler import Scheduler, Sequence
 from shardwright.runtime.step import Executor, Options
-from shardwright.runtime.tokenizer import Tokenizer, load_tokenizer
 
 Prompt = str | list[int] | Request
 
@@ -58,15 +58,15 @@ class Engine:
 
     def __init__(self, folder: Path, manifest: Manifest, executor: Executor) -> None:
         self.manifest, self.readiness = manifest, executor.readiness
-        self.tokenizer = load_tokenizer(folder / engines.TOKENIZER, manifest.tokenizer)
-        self._folder, self._executor, self._closed = folder, executor, False
+        self.prompts = Prompts.of(folder, manifest).within((self.readiness.pages - 1) * PAGE)
+        self.tokenizer = self.prompts.tokenizer
+        self._executor, self._closed = executor, False
         self._end_ids = {
             *manifest.tokenizer.end_ids,
             *(self.tokenizer.end_ids if self.tokenizer else ()),
         }
         rope, parallel = manifest.spec.rope, manifest.parallel
         self._frequencies = lru_cache(256)(rope.frequencies if rope else lambda length: ())
-        self._longest = min(manifest.limits.max_seq_len, (self.readiness.pages - 1) * PAGE)
         self._schedulers = [
             Scheduler(manifest.limits, self.readiness.pages, parallel.pp)
             for _ in range(parallel.dp)
@@ -126,17 +126,13 @@ class Engine:
 
     def chat_prompt(self, messages: Iterable[Mapping[str, Any]]) -> list[int]:
         """The tokens that ask for the assistant's next turn, by the model's chat template."""
-        text = chat.render(self._folder / engines.TOKENIZER, list(messages))
-        return self._require_tokenizer().encode(text, bare=True)
+        return self.prompts.chat(messages)
 
     def submit(self, request: Request, streamed: bool = False) -> Answer:
         """Queue a request. Calls to `step` then fill in the answer."""
-        request.check()
-        if request.stops:
-            self._require_tokenizer()
-        tokens = self._tokens(request.prompt, room=1)
+        tokens = self.prompts.admit(request)
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
-        final = min(len(tokens) + request.max_tokens, self._longest)
+        final = min(len(tokens) + request.max_tokens, self.prompts.longest)
         sequence = Sequence(
             replace(request, seed=seed), tokens, len(tokens), final, self._frequencies(final)
         )
@@ -172,7 +168,7 @@ class Engine:
             raise ShardwrightError("logits() needs an engine with no request in progress.")
         while any(self._in_flight):
             self.step()
-        tokens = self._tokens(prompt, room=0)
+        tokens = self.prompts.tokens(prompt, room=0)
         length, scheduler = len(tokens), self._schedulers[0]
         sequence = Sequence(
             Request([], temperature=0, seed=0),
@@ -194,6 +190,13 @@ class Engine:
     @property
     def free_pages(self) -> int:
         return sum(scheduler.pool.available for scheduler in self._schedulers)
+
+    @property
+    def caveat(self) -> str | None:
+        """What a user should be told about how this engine runs here."""
+        target, device = self.manifest.target, "cpu" if self.readiness.device == "cpu" else "cuda"
+        reason = target.backend == "tensorrt" and why_plans_cannot_run(target, device)
+        return f"ONNX Runtime stands in for the TensorRT plans: {reason}." if reason else None
 
     def close(self) -> None:
         self._closed = True
@@ -222,31 +225,6 @@ class Engine:
             self.close()  # a step that is half done leaves the cache in no known state
             raise
         return self._in_flight[replica].popleft(), result
-
-    def _tokens(self, prompt: str | list[int], room: int) -> list[int]:
-        tokens = (
-            self._require_tokenizer().encode(prompt) if isinstance(prompt, str) else list(prompt)
-        )
-        if not tokens:
-            raise ShardwrightError("The prompt is empty.")
-        if len(tokens) + room > self._longest:
-            raise ShardwrightError(
-                f"The prompt has {len(tokens)} tokens, and this engine holds {self._longest} with "
-                "the answer. Shorten it, or build with a larger limits.max_seq_len."
-            )
-        if min(tokens) < 0 or max(tokens) >= self.manifest.spec.vocab:
-            raise ShardwrightError(
-                f"The prompt has a token id outside the vocabulary of {self.manifest.spec.vocab}."
-            )
-        return tokens
-
-    def _require_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ShardwrightError(
-                "This engine has no tokenizer, so it takes only token ids and no stop strings. For "
-                "text, put tokenizer.json or tokenizer.model beside the weights and build again."
-            )
-        return self.tokenizer
 
 
 def _request(prompt: Prompt, settings: Mapping[str, Any]) -> Request:

@@ -1,7 +1,7 @@
 """What is asked of an engine, and what it answers."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from shardwright.pipelines.system.errors import ShardwrightError
@@ -52,6 +52,9 @@ class Request:
                 raise ShardwrightError(f"{name} must be {bounds}, not {getattr(self, name)}.")
         if "" in self.stops or len(self.stops) > _MOST_STOPS:
             raise ShardwrightError(f"stop takes up to {_MOST_STOPS} strings, none of them empty.")
+
+
+FIELDS = frozenset(field.name for field in fields(Request))
 
 
 @dataclass

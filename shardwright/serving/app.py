@@ -1,0 +1,125 @@
+"""The endpoints."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.runtime.prompts import Prompts
+from shardwright.serving import questions
+from shardwright.serving.access import Access
+from shardwright.serving.dispatch import Call, Dispatcher
+from shardwright.serving.errors import ApiError
+from shardwright.serving.replies import ChatReply, CompletionReply, Json, Reply
+
+_BODY_BYTES = 1 << 20
+_BODY_BYTES_A_TOKEN = 32
+_CLIENT_LEFT = 499, "The client has left."
+_EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+@dataclass
+class Api:
+    engine: Dispatcher
+    prompts: Prompts
+    model: str
+    access: Access
+    _started: int = field(default_factory=lambda: int(time.time()))
+    _watchers: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        app.get("/health")(self.health)
+        router = APIRouter(prefix="/v1", dependencies=[Depends(self._admit)])
+        router.get("/models")(self.models)
+        router.get("/models/{name:path}")(self.one_model)
+        router.post("/completions")(self.completions)
+        router.post("/chat/completions")(self.chat)
+        app.include_router(router)
+        for kind in (ApiError, ShardwrightError, HTTPException, ClientDisconnect):
+            app.add_exception_handler(kind, _refuse)
+        return app
+
+    async def health(self) -> Json:
+        self.engine.require_room(0)
+        return {
+            "status": "ok",
+            "requests": self.engine.load,
+            "capacity": self.engine.capacity,
+            "free_pages": self.engine.free_pages,
+            "pages": self.engine.ready.pages,
+        }
+
+    async def models(self) -> Json:
+        return {"object": "list", "data": [await self.one_model(self.model)]}
+
+    async def one_model(self, name: str) -> Json:
+        if name != self.model:
+            raise ApiError(404, f"This server has one model, {self.model}.")
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "shardwright",
+            "max_model_len": self.prompts.longest,
+        }
+
+    async def completions(self, request: Request) -> Response:
+        return await self._answer(request, questions.read_completion, CompletionReply)
+
+    async def chat(self, request: Request) -> Response:
+        return await self._answer(request, questions.read_chat, ChatReply)
+
+    async def _admit(self, request: Request) -> None:
+        self.access.check(request.headers)
+
+    async def _answer(
+        self,
+        request: Request,
+        read: Callable[[bytes, Prompts], questions.Question],
+        kind: type[Reply],
+    ) -> Response:
+        body = await self._body(request)
+        self.engine.require_room(1)  # a full server spends no time on tokenizing
+        question = await asyncio.to_thread(read, body, self.prompts)
+        call = self.engine.submit(question.requests, question.stream)
+        self._watchers.add(watcher := asyncio.create_task(self._cancel_at_the_end(request, call)))
+        watcher.add_done_callback(self._watchers.remove)
+        reply = kind(question, self.model, self.prompts.tokenizer)
+        if question.stream:
+            return StreamingResponse(reply.events(call), 200, _EVENT_HEADERS, "text/event-stream")
+        return Response(await reply.whole(call), media_type="application/json")
+
+    async def _body(self, request: Request) -> bytes:
+        limit, body = _BODY_BYTES + _BODY_BYTES_A_TOKEN * self.prompts.longest, bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise ApiError(413, f"The request is past this engine's limit of {limit:,} bytes.")
+        return bytes(body)
+
+    async def _cancel_at_the_end(self, request: Request, call: Call) -> None:
+        """After the body, ASGI has one more message: that the client left or the response ended."""
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self.engine.cancel(call, ApiError(*_CLIENT_LEFT))
+
+
+async def _refuse(request: Request, cause: Exception) -> Response:
+    match cause:
+        case ApiError():
+            error = cause
+        case HTTPException():
+            message = f"{cause.detail}: {request.method} {request.scope['path']}"
+            error = ApiError(cause.status_code, message, cause.headers)
+        case ClientDisconnect():
+            error = ApiError(*_CLIENT_LEFT)
+        case _:
+            error = ApiError(400, str(cause))
+    return JSONResponse(error.body, error.status, error.headers)

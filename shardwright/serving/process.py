@@ -1,0 +1,52 @@
+"""Starting and ending the engine's process."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwright.pipelines.system import processes, resources
+
+_LEAVING_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class EngineProcess:
+    connection: socket.socket
+    child: subprocess.Popen[bytes]
+
+    def cause_of_death(self) -> str:
+        """For a process that has hung up without a word."""
+        code = self.child.wait()
+        if code == -signal.SIGKILL:
+            return "The engine's process was killed, perhaps for lack of memory."
+        how = signal.strsignal(-code) if code < 0 else f"status {code}"
+        return f"The engine's process ended: {how}."
+
+
+@contextlib.contextmanager
+def engine_process(folder: Path, device: str | None) -> Iterator[EngineProcess]:
+    ours, theirs = socket.socketpair()
+    arguments = [str(theirs.fileno()), str(folder), *([device] if device else [])]
+    command = processes.python_command(
+        "shardwright.serving.stepper", *arguments, threads=resources.cores()
+    )
+    with theirs:
+        child = subprocess.Popen(
+            command.arguments,
+            env={**command.environment, **os.environ},
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is for the server, which lets answers finish
+        )
+    try:
+        yield EngineProcess(ours, child)
+    finally:
+        ours.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_LEAVING_SECONDS)
+        processes.kill_tree(child)

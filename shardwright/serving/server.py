@@ -1,0 +1,115 @@
+"""The server's life: bind, load the engine, serve, and stop on a signal or with the engine."""
+
+import asyncio
+import contextlib
+import ipaddress
+import resource
+import socket
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import uvicorn
+import uvloop
+
+from shardwright import engines
+from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.runtime.prompts import Prompts
+from shardwright.serving.access import KEY_VARIABLE, Access
+from shardwright.serving.app import Api
+from shardwright.serving.dispatch import Dispatcher
+from shardwright.serving.process import EngineProcess, engine_process
+
+_GRACE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Settings:
+    engine: Path
+    device: str | None
+    host: str
+    port: int
+    model_name: str | None
+    max_queue: int
+    key: str | None = field(repr=False)
+
+
+def serve(settings: Settings) -> None:
+    """Raises KeyboardInterrupt once a signal has stopped it, or the error that ended the engine."""
+    manifest = engines.read_manifest(settings.engine)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each client
+    with (
+        _bind(settings.host, settings.port) as listener,
+        engine_process(settings.engine, settings.device) as process,
+    ):
+        prompts = Prompts.of(settings.engine, manifest)
+        with contextlib.suppress(ShardwrightError):
+            prompts.chat([{"role": "user", "content": ""}])  # its first use takes seconds
+        uvloop.run(_serve(settings, listener, process, prompts))
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the engine loads, which can take minutes. Nothing is accepted until it has."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found)  # IPv4, if the name has both
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise ShardwrightError(
+            f"Cannot listen on {host}, port {port}: {error.args[-1]}. "
+            "Choose another --host or --port."
+        ) from None
+    return listener
+
+
+async def _serve(
+    settings: Settings, listener: socket.socket, process: EngineProcess, prompts: Prompts
+) -> None:
+    engine = await Dispatcher.connect(process, settings.max_queue)
+    if engine.ready.caveat:
+        print(engine.ready.caveat, file=sys.stderr)
+    access = Access(settings.key, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+    if not (access.key or access.loopback):
+        print(f"warning: anyone who can reach it may use it. Set {KEY_VARIABLE}.", file=sys.stderr)
+    model = settings.model_name or _name(engine.ready.source)
+    server = _Server(Api(engine, prompts.within(engine.ready.longest), model, access))
+    delivery = asyncio.create_task(engine.deliver())
+    delivery.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    await server.serve([listener])
+    raise ShardwrightError(await delivery)
+
+
+def _name(source: str) -> str:
+    """A Hub id, or a folder's name. Clients have no use for its path."""
+    return Path(source).name if source.startswith("/") else source
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, api: Api) -> None:
+        config = uvicorn.Config(
+            api.app(),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=75,  # past the time for which clients and proxies keep a connection
+            timeout_graceful_shutdown=_GRACE_SECONDS + 2,
+        )
+        super().__init__(config)
+        self._api = api
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port, *_ = listener.getsockname()
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            print(f"Serving {self._api.model} at http://{address}/v1", file=sys.stderr)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        close = self._api.engine.close
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, close, "The server is stopping.")
+        await super().shutdown(sockets)
