@@ -192,6 +192,7 @@ def check_bad_requests(server):
         ({"prompt": ""}, "empty"),
         ({"prompt": [1, "a"]}, "prompt is text"),
         ({"prompt": [1] * 512}, "holds 512"),
+        ({"prompt": "long " * 5000}, "holds 512"),
         ({"prompt": [2**70], "echo": True}, "outside the vocabulary"),
         ({"prompt": "a", "max_token": 1}, "Did you mean 'max_tokens'?"),
         ({"prompt": "a", "max_tokens": 0}, "max_tokens must be at least 1"),

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import threading
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -75,7 +76,10 @@ class _Tokenizers(Tokenizer):
         self._inner.no_padding()
 
     def encode(self, text: str, bare: bool = False) -> list[int]:
-        return list(self._inner.encode(text, add_special_tokens=not bare).ids)
+        if threading.current_thread() is threading.main_thread():
+            return list(self._inner.encode(text, add_special_tokens=not bare).ids)
+        # Only the batch call lets other threads run. Its pool would upset a process that forks.
+        return list(self._inner.encode_batch([text], add_special_tokens=not bare)[0].ids)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._inner.decode(tokens, skip_special_tokens=True))

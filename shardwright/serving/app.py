@@ -20,6 +20,7 @@ from shardwright.serving.replies import ChatReply, CompletionReply, Json, Reply
 
 _BODY_BYTES = 1 << 20
 _BODY_BYTES_A_TOKEN = 32
+_QUICK_BYTES = 4096  # a longer body is read in a thread, so that the streams go on meanwhile
 _CLIENT_LEFT = 499, "The client has left."
 _EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -87,7 +88,10 @@ class Api:
     ) -> Response:
         body = await self._body(request)
         self.engine.require_room(1)  # a full server spends no time on tokenizing
-        question = await asyncio.to_thread(read, body, self.prompts)
+        if len(body) <= _QUICK_BYTES:
+            question = read(body, self.prompts)
+        else:
+            question = await asyncio.to_thread(read, body, self.prompts)
         call = self.engine.submit(question.requests, question.stream)
         self._watchers.add(watcher := asyncio.create_task(self._cancel_at_the_end(request, call)))
         watcher.add_done_callback(self._watchers.remove)

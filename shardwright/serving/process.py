@@ -49,4 +49,5 @@ def engine_process(folder: Path, device: str | None) -> Iterator[EngineProcess]:
         ours.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_LEAVING_SECONDS)
-        processes.kill_tree(child)
+        child.kill()  # its ranks leave once their connections close
+        child.wait()

@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import queue
+import select
 import socket
 import sys
-import threading
-from collections.abc import Iterator
+from typing import NoReturn
 
 import psutil
 
@@ -18,6 +17,7 @@ from shardwright.serving import messages
 from shardwright.serving.messages import Cancel, Failure, News, Order, Ready, Submit
 
 _IDLE_SECONDS = 0.5
+_READ_BYTES = 1 << 20
 
 
 class Stepper:
@@ -25,29 +25,40 @@ class Stepper:
 
     def __init__(self, engine: Engine, server: socket.socket) -> None:
         self._engine, self._server = engine, server
-        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._half_line = b""
         self._answers: dict[int, Answer] = {}
         self._tickets: dict[Answer, int] = {}
         self._family = processes.tree(os.getpid())
 
-    def run(self) -> None:
-        """Returns once the server hangs up."""
-        engine = self._engine
-        threading.Thread(target=self._listen, daemon=True).start()
-        self._server.sendall(messages.line(_ready(engine)))
+    def run(self) -> NoReturn:
+        """Raises ConnectionError once the server hangs up."""
+        self._server.sendall(messages.line(_ready(self._engine)))
         while True:
-            for order in self._new_orders():
-                match order:
-                    case Submit(requests, streamed):
-                        for ticket, request in requests.items():
-                            answer = self._answers[ticket] = engine.submit(request, streamed)
-                            self._tickets[answer] = ticket
-                    case Cancel(tickets):
-                        for ticket in self._answers.keys() & tickets:
-                            self._drop(ticket)
-                    case None:
-                        return
-            self._step()
+            orders = self._new_orders(patience=0 if self._answers else _IDLE_SECONDS)
+            for order in orders:
+                self._obey(order)
+            if orders or self._answers:
+                self._step()
+            else:
+                self._check_ranks()
+
+    def _new_orders(self, patience: float) -> list[Order]:
+        if not select.select([self._server], [], [], patience)[0]:
+            return []
+        if not (data := self._server.recv(_READ_BYTES)):
+            raise ConnectionError
+        *lines, self._half_line = (self._half_line + data).split(b"\n")
+        return [messages.orders.decode(line) for line in lines]
+
+    def _obey(self, order: Order) -> None:
+        match order:
+            case Submit(requests, streamed):
+                for ticket, request in requests.items():
+                    answer = self._answers[ticket] = self._engine.submit(request, streamed)
+                    self._tickets[answer] = ticket
+            case Cancel(tickets):
+                for ticket in self._answers.keys() & tickets:
+                    self._drop(ticket)
 
     def _step(self) -> None:
         pieces = {}
@@ -63,24 +74,6 @@ class Stepper:
         answer = self._answers.pop(ticket)
         del self._tickets[answer]
         self._engine.cancel(answer)
-
-    def _listen(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            for line in self._server.makefile("rb"):
-                if line.endswith(b"\n"):
-                    self._orders.put(messages.orders.decode(line))
-        self._orders.put(None)
-
-    def _new_orders(self) -> Iterator[Order | None]:
-        """Those that have come. With nothing to do, it waits for one."""
-        while not self._answers and self._orders.empty():
-            try:
-                yield self._orders.get(timeout=_IDLE_SECONDS)
-                break
-            except queue.Empty:
-                self._check_ranks()
-        while not self._orders.empty():
-            yield self._orders.get()
 
     def _check_ranks(self) -> None:
         """Only a step tells the engine that a rank has died, and why."""
