@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from omegaconf import DictConfig
 from shardwright import artifacts, engines
 from shardwright.cli import recipes
 from shardwright.pipelines import graph
-from shardwright.pipelines.records import RunRecord
+from shardwright.pipelines.records import Origin, RunRecord
 from shardwright.pipelines.runner import Runner
 from shardwright.pipelines.store import locked
 from shardwright.pipelines.system import files
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 from shardwright.planning import host
 from shardwright.planning import plan as planner
+from shardwright.reporting import provenance
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +28,20 @@ _ENGINE_STAGES = {"convert", "shard", "build"}
 
 
 def run_job(
-    config: DictConfig, folder: Path, search: tuple[Path, ...], subfolder: str
+    config: DictConfig,
+    folder: Path,
+    search: tuple[Path, ...],
+    subfolder: str,
+    origin: Origin | None = None,
 ) -> RunRecord:
     """A failure ends up in the record, so that a sweep goes on."""
-    record = RunRecord(status="running")
+    started = datetime.now().astimezone().isoformat(timespec="seconds")
+    record = RunRecord(started=started, origin=origin or Origin(Path.cwd(), search))
     try:
-        _run(recipes.resolve(config), folder, search, subfolder, record)
+        recipe = recipes.resolve(config)
+        provenance.note_start(record, config, recipe)
+        record.save(folder)
+        _run(recipe, folder, search, subfolder, record)
         record.status = "ok"
     except (ShardwrightError, OSError) as error:
         record.error = describe(error)
@@ -81,13 +91,14 @@ def _run(
             raise ShardwrightError(
                 f"output={output} holds the store or the working folder. Choose another."
             )
+    record.memory_budget_bytes = planner.host_budget(recipe)
     runner = Runner(
         stages,
         store,
         folder,
         record,
         instantiate(recipe["launcher"]),
-        planner.host_budget(recipe) - host.PARENT,
+        record.memory_budget_bytes - host.PARENT,
         _forced(recipe),
         search,
         lambda remaining: _check_fit(recipe, remaining, runner),
@@ -96,6 +107,7 @@ def _run(
         runner.run()
     finally:
         done = runner.artifacts
+        provenance.note_results(record, stages.values(), done)
         if makes_engine and done.keys() >= _ENGINE_STAGES | (stages.keys() & {"validate"}):
             validation = done["validate"].metrics if "validate" in done else None
             with locked(store / "output" / files.value_digest(output.resolve()), "output"):

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 
-VERBS = ("plan", "doctor", "generate", "serve", "store")
+VERBS = ("plan", "doctor", "generate", "serve", "report", "rerun", "store")
 
 _HELP = """\
 Turn an LLM checkpoint into validated per-rank inference engines.
@@ -18,6 +18,8 @@ Turn an LLM checkpoint into validated per-rank inference engines.
   shardwright doctor                                      check this machine
   shardwright generate ENGINE "a prompt"                  or: --input REQUESTS.jsonl
   shardwright serve ENGINE [--host H] [--port P]          OpenAI's API over HTTP
+  shardwright report DIR ... [--csv F] [--html F]         compare runs
+  shardwright rerun RUN_DIR [KEY=VALUE ...]               repeat a run, and compare the weights
   shardwright store list | verify | prune                 manage the cached artifacts
 
 Groups, chosen as quantize=int8:

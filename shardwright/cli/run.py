@@ -2,6 +2,8 @@
 
 import os
 import sys
+import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import hydra
@@ -9,10 +11,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from shardwright.cli import recipes, summary
+from shardwright.cli import recipes, summary, sweeps
 from shardwright.cli.job import run_job
-from shardwright.pipelines.records import RunRecord
+from shardwright.cli.sweeps import Sweep
+from shardwright.pipelines.records import Origin, RunRecord
 from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.reporting.runs import choices_of
 
 _HYDRA_FLAGS = {
     "-m": 0,
@@ -28,31 +32,48 @@ _HYDRA_FLAGS = {
 def main(arguments: list[str]) -> int:
     flags, words = _split_flags(arguments)
     invocation = recipes.prepare(words, sweeping=bool({"-m", "--multirun"} & set(flags)))
-    jobs: dict[str, RunRecord] = {}
+    return int(any(record.status != "ok" for record in launch(flags, invocation, words)))
+
+
+def launch(flags: list[str], invocation: recipes.Invocation, words: list[str]) -> list[RunRecord]:
+    """Run one job or a sweep of them, print how they went, and return their records."""
+    records: list[RunRecord] = []
+    sweep = uuid.uuid4().hex
 
     @hydra.main(str(recipes.CONF), recipes.CONFIG_NAME, version_base="1.3")
     def job(config: DictConfig) -> None:
-        hydra_config = HydraConfig.get()
-        folder, sweeping = (
-            Path(hydra_config.runtime.output_dir),
-            hydra_config.mode == RunMode.MULTIRUN,
-        )
-        chosen = list(hydra_config.overrides.task)
-        subfolder = (
-            str(hydra_config.job.num) if sweeping and not _output_varies(config, words) else ""
-        )
-        record = run_job(config, folder, invocation.search, subfolder)
+        folder, origin = Path(HydraConfig.get().runtime.output_dir), _origin(invocation, sweep)
+        subfolder = str(origin.job) if origin.sweep and not _output_varies(config, words) else ""
+        records.append(record := run_job(config, folder, invocation.search, subfolder, origin))
         summary.print_run(record, folder)
-        varied = [word for word in chosen if word not in invocation.overrides]
-        jobs[" ".join(varied) or str(len(jobs))] = record
 
-    sys.argv[1:] = [*flags, *invocation.overrides]
+    sys.argv[1:] = [*flags, *invocation.overrides, Sweep.OVERRIDE]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we word them
-    with recipes.hydra_errors():
-        job()
-    if len(jobs) > 1:
-        summary.print_sweep(jobs)
-    return int(any(record.status != "ok" for record in jobs.values()))
+    try:
+        with sweeps.launcher_errors(), recipes.hydra_errors():
+            job()
+    finally:
+        if Sweep.folder and (jobs := sweeps.jobs(Sweep.folder, sweep)):
+            summary.print_sweep(jobs, Sweep.folder)
+            records = [run.record for run in jobs]
+    if Sweep.folder and not records:
+        raise ShardwrightError(
+            f"No job left a record in {Sweep.folder}. Set hydra.sweep.dir to a folder that this "
+            "host shares with the jobs' hosts."
+        )
+    return records
+
+
+def _origin(invocation: recipes.Invocation, sweep: str) -> Origin:
+    current = HydraConfig.get()
+    origin = Origin(
+        Path.cwd(),
+        invocation.search,
+        tuple(current.overrides.task),
+        choices_of(current.runtime.choices),
+    )
+    sweeping = current.mode == RunMode.MULTIRUN
+    return replace(origin, sweep=sweep, job=current.job.num) if sweeping else origin
 
 
 def _split_flags(arguments: list[str]) -> tuple[list[str], list[str]]:

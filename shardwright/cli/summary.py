@@ -1,12 +1,23 @@
-"""The tables that end a run and a sweep."""
+"""The tables that end a run, a sweep and a rerun."""
 
+import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from shardwright.pipelines.records import RunRecord, StageRecord
 from shardwright.pipelines.system.resources import format_size
+from shardwright.reporting import differences
+from shardwright.reporting.comparison import (
+    KL,
+    PERPLEXITY,
+    SIZE,
+    SPEED,
+    Comparison,
+    compare,
+    printable,
+)
+from shardwright.reporting.runs import Run
 
 _CHECK = "logits within {logit_error:.2%} (limit {logit_error_limit:.2%}) of {reference}"
 _QUALITY = (
@@ -14,6 +25,7 @@ _QUALITY = (
     "KL {kl:.4f}, top-1 agreement {top1_agreement:.1%}"
 )
 _SPEED = "{tokens_per_second:,.1f} tokens/s, first token in {first_token_ms:,.0f} ms"
+_FIGURES = (PERPLEXITY, KL, SPEED, SIZE)
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
@@ -40,14 +52,46 @@ def print_run(record: RunRecord, folder: Path) -> None:
         print(f"error: {record.error}", file=sys.stderr)
 
 
-def print_sweep(jobs: Mapping[str, RunRecord]) -> None:
-    rows = [("job", "status", "perplexity", "KL", "tokens/s", "engine")]
-    for label, record in jobs.items():
-        quality, speed = _metrics(record, "validate"), _metrics(record, "benchmark")
-        figures = [quality.get("perplexity"), quality.get("kl"), speed.get("tokens_per_second")]
-        perplexity, kl, tokens = ("" if figure is None else f"{figure:.4g}" for figure in figures)
-        rows.append((label, record.status, perplexity, kl, tokens, str(record.engine or "")))
-    print(f"\n{table(rows, right=(2, 3, 4))}")
+def print_comparison(comparison: Comparison, last: str = "folder") -> None:
+    """`last` is the path that ends each row: the run's "folder", or its "engine"."""
+    figures = [one for one in _FIGURES if any(row.shown(one) for row in comparison.rows)]
+    lines = [("run", "settings", "status", *(one.title for one in figures), "best for", last)]
+    for row in comparison.rows:
+        record = row.run.record
+        path = row.run.folder if last == "folder" else _near(record.engine)
+        cells = row.number, row.label, record.status, *map(row.shown, figures)
+        lines.append(tuple(map(printable, (*cells, ", ".join(row.best_for), path))))
+    print(table(lines, right=(0, *range(3, 3 + len(figures)))))
+    errors = [
+        f"Run {row.number} failed: {printable(error.splitlines()[0])}"
+        for row in comparison.rows
+        if (error := row.run.record.error)
+    ]
+    if remarks := [*errors, *comparison.notes]:
+        print("", *remarks, sep="\n")
+    sys.stdout.flush()
+
+
+def print_sweep(jobs: Sequence[Run], folder: Path) -> None:
+    print()
+    print_comparison(compare(jobs), last="engine")
+    print(f"\nFor charts: shardwright report {shlex.quote(str(folder))}", flush=True)
+
+
+def print_rerun(old: RunRecord, new: RunRecord, verdict: differences.Weights) -> None:
+    if stages := list(differences.stages(old, new)):
+        print(f"\n{table([('stage', 'output'), *stages])}")
+    if changes := [tuple(map(printable, row)) for row in differences.circumstances(old, new)]:
+        print(f"\n{table([('changed', 'then', 'now'), *changes])}")
+    if not old.packages:
+        print("\nThe first run's record does not describe its environment.")
+    elif new.packages and not changes:
+        print("\nThe settings and the environment are the same.")
+    print(f"\n{printable(verdict.sentence)}")
+
+
+def _near(path: Path | None) -> Path | str:
+    return path.relative_to(Path.cwd()) if path and path.is_relative_to(Path.cwd()) else path or ""
 
 
 def _stage_row(name: str, stage: StageRecord) -> tuple[str, ...]:
@@ -60,15 +104,15 @@ def _stage_row(name: str, stage: StageRecord) -> tuple[str, ...]:
 
 def _findings(record: RunRecord) -> list[tuple[str, str]]:
     lines = []
-    if "logit_error" in (quality := _metrics(record, "validate")):
+    if "logit_error" in (quality := record.metrics("validate")):
         change = quality["perplexity"] / quality["reference_perplexity"] - 1
         lines += [("check", _CHECK.format(**quality))]
         lines += [("quality", _QUALITY.format(**quality, change=change))]
-        if _metrics(record, "convert").get("tokenizer") is None:
+        if record.metrics("convert").get("tokenizer") is None:
             lines.append(("note", "No tokenizer file was found: checked on seeded token ids."))
         if "note" in quality:
             lines.append(("note", quality["note"]))
-    speed = _metrics(record, "benchmark")
+    speed = record.metrics("benchmark")
     for case in speed.get("cases", ()):
         shape = (
             f"batch {case['batch_size']}, {case['input_tokens']} in, {case['output_tokens']} out"
@@ -77,7 +121,3 @@ def _findings(record: RunRecord) -> list[tuple[str, str]]:
     if record.engine:
         lines.append(("engine", f"{record.engine}{'' if quality else ' (not validated)'}"))
     return lines
-
-
-def _metrics(record: RunRecord, stage: str) -> dict[str, Any]:
-    return record.stages[stage].metrics if stage in record.stages else {}

@@ -1,0 +1,1 @@
+"""What is kept about a run, and how runs are compared."""

@@ -1,0 +1,72 @@
+"""How a repeated run differs from the first."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from shardwright.pipelines.records import RunRecord
+from shardwright.reporting.labels import settings_of
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The verdict on two runs' weights."""
+
+    identical: bool | None
+    """None if there were none to compare."""
+    sentence: str
+
+
+def weights(old: RunRecord, new: RunRecord) -> Weights:
+    before, after = old.weights, new.weights
+    if not before:  # a record may have only its stages' digests
+        before, after = (_digests(record, "shard") for record in (old, new))
+    if not (before and after):
+        who = "This run" if before else "The first run"
+        return Weights(None, f"{who} wrote no weights, so there are none to compare.")
+    if changed := [name for name, *_ in _changes(before, after)]:
+        count = f"{len(changed)} of {len({*before, *after})} digests"
+        return Weights(False, f"The weights DIFFER, in {count}. The first is {changed[0]}.")
+    makers = {name.partition("/")[0] for name in after}
+    cached = any(new.stages[stage].status == "cached" for stage in makers)
+    remark = " They were taken from the store, not made again." if cached else ""
+    return Weights(True, f"The weights are identical.{remark}")
+
+
+def stages(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str]]:
+    """Each stage that both runs finished, and how its output compares."""
+    before, after = _digests(old, *old.stages), _digests(new, *new.stages)
+    for name in filter(after.__contains__, before):
+        if before[name] == after[name]:
+            yield name, "identical"
+        else:
+            yield name, "timed again" if name == "benchmark" else "differs"
+
+
+def circumstances(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str, str]]:
+    """Each setting and each fact of the environment that has changed, then and now."""
+    if old.config and new.config:
+        then, now = settings_of(old), settings_of(new)
+        for key, *values in _changes(then, now):
+            # These two are a rerun's own doing, and the source's revision is compared below.
+            if key in then and key in now and key not in ("force", "output", "model.revision"):
+                yield key, values[0], values[1]
+    if old.source and new.source:
+        yield from _changes(vars(old.source), vars(new.source), "source ")
+    if old.packages and new.packages:
+        yield from _changes(old.inputs, new.inputs, "file ")
+        yield from _changes(old.seeds, new.seeds, "seed of ")
+        yield from _changes(old.hardware | old.software, new.hardware | new.software)
+        yield from _changes(old.packages, new.packages, "package ")
+
+
+def _digests(record: RunRecord, *names: str) -> dict[str, str]:
+    found = ((name, record.stages[name].digest) for name in names if name in record.stages)
+    return {name: digest for name, digest in found if digest}
+
+
+def _changes(
+    old: Mapping[str, object], new: Mapping[str, object], prefix: str = ""
+) -> Iterator[tuple[str, str, str]]:
+    for key in {**old, **new}:
+        if old.get(key) != new.get(key):
+            yield f"{prefix}{key}", str(old.get(key, "absent")), str(new.get(key, "absent"))
