@@ -15,7 +15,7 @@ _STDOUT = Path("-")
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().parse_intermixed_args(arguments)
+    options = _parser().parse_args(arguments)
     folders = _run_folders(options.folders)
     readable = [run for folder in folders if (run := _read(folder))]
     if not readable:

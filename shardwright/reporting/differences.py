@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from shardwright.pipelines.records import RunRecord
+from shardwright.pipelines.system import files
 from shardwright.reporting.labels import settings_of
 
 
@@ -50,6 +51,7 @@ def circumstances(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str, st
             # These two are a rerun's own doing, and the source's revision is compared below.
             if key in then and key in now and key not in ("force", "output", "model.revision"):
                 yield key, values[0], values[1]
+        yield from _changes(_definitions(old), _definitions(new), "definition of ")
     if old.source and new.source:
         yield from _changes(vars(old.source), vars(new.source), "source ")
     if old.packages and new.packages:
@@ -57,6 +59,11 @@ def circumstances(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str, st
         yield from _changes(old.seeds, new.seeds, "seed of ")
         yield from _changes(old.hardware | old.software, new.hardware | new.software)
         yield from _changes(old.packages, new.packages, "package ")
+
+
+def _definitions(record: RunRecord) -> dict[str, str]:
+    defined = record.config["pipeline"]["stages"]
+    return {name: files.value_digest(stage)[:8] for name, stage in defined.items() if stage}
 
 
 def _digests(record: RunRecord, *names: str) -> dict[str, str]:

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,17 @@ def note_results(record: RunRecord, stages: Iterable[Stage], done: artifacts.Inp
     }
 
 
+@cache
+def code_digest() -> str:
+    """It tells apart two states of Shardwright that have one version number."""
+    sources = {
+        str(path.relative_to(_PACKAGE)): path.read_bytes()
+        for folder, _, names in os.walk(_PACKAGE, followlinks=True)
+        for path in (Path(folder, name) for name in names if name.endswith(_CODE))
+    }
+    return files.value_digest(sources)
+
+
 def _machine() -> dict[str, str]:
     with Path("/proc/cpuinfo").open() as lines:
         names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
@@ -72,16 +84,10 @@ def _gpus() -> dict[str, str]:
 
 
 def _software() -> dict[str, str]:
-    """`code` tells apart two states of Shardwright that have one version number."""
-    sources = {
-        str(path.relative_to(_PACKAGE)): path.read_bytes()
-        for folder, _, names in os.walk(_PACKAGE, followlinks=True)
-        for path in (Path(folder, name) for name in names if name.endswith(_CODE))
-    }
     return {
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
-        "code": files.value_digest(sources),
+        "code": code_digest(),
         **_commit(),
     }
 
@@ -97,7 +103,7 @@ def _commit() -> dict[str, str]:
 
 
 def _packages() -> dict[str, str]:
-    """From the folders' names. importlib.metadata would parse each description, for 0.2 s."""
+    """From the folders' names. importlib.metadata would parse each description, which is slow."""
     found = (
         path.stem.partition("-")
         for entry in reversed(sys.path)
