@@ -21,10 +21,10 @@ def run_ours(folder, cases, settings):
         for case in cases:
             if case.input_tokens < 10_000:
                 warm_up(engine, case, random)
-            result = measure(engine, case, random, **settings)
-            print(
-                "shardwright", {name: round(value, 2) for name, value in result.items()}, flush=True
-            )
+            for fields in settings:
+                result = measure(engine, case, random, **fields)
+                figures = {name: round(value, 3) for name, value in result.items()}
+                print("shardwright", figures | fields, flush=True)
 
 
 def run_transformers(folder, case):
@@ -33,7 +33,7 @@ def run_transformers(folder, case):
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto").to(device)
-    for tokens in (3, case.output_tokens):  # the first is a warm-up
+    for tokens in (case.output_tokens,) * 2:  # the first is a warm-up
         prompts = torch.randint(
             model.config.vocab_size, (case.batch_size, case.input_tokens), device=device
         )
@@ -50,11 +50,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine")
     parser.add_argument("cases", nargs="+", metavar="BATCH,INPUT,OUTPUT")
-    parser.add_argument("--settings", default="{}", help="fields of a request, as JSON")
+    parser.add_argument(
+        "--settings", action="append", help="fields of a request, as JSON: a run for each"
+    )
     parser.add_argument("--peer", metavar="CHECKPOINT", help="run the first case in transformers")
     options = parser.parse_args()
     cases = [Case(*map(int, case.split(","))) for case in options.cases]
-    run_ours(options.engine, cases, json.loads(options.settings))
+    run_ours(options.engine, cases, [json.loads(text) for text in options.settings or ["{}"]])
     if options.peer:
         run_transformers(options.peer, cases[0])
 

@@ -1,54 +1,98 @@
-"""Linear layers on a GPU: which kernel runs, by the weights' format and the number of tokens."""
+"""Linear layers on a GPU: the ways to run one, and the way to take for a number of tokens."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Literal, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from shardwright.kernels import launch, matmul_triton, matvec_triton, packing
+from shardwright.kernels import launch, matmul_triton, matvec_triton, packing, tilings
 from shardwright.kernels import linear as plain
 from shardwright.kernels.operands import Linear
 from shardwright.kernels.rowwise_triton import finish, prepare
 
-_MOST_FOR_PACKED = 256  # tokens. Past this it is faster to expand the weights for cuBLAS
+SIZES = (1, 16, 32, 64, 128, 256)
+"""A step takes the way of the first size that holds its tokens. Past them, the vendor's wins."""
+
 _LEAST_FOR_INT8 = 17  # tokens, as cuBLAS demands
 
 
-def bind(layer: Linear[Tensor]) -> plain.Bound:
-    weight, scale = layer.weight, layer.scale
-    halves = scale is not None and scale.element_size() == 2
-    if weight.dtype == torch.float8_e4m3fn and not launch.has_fp8():
+class Way(NamedTuple):
+    kernel: Literal["vendor", "matvec", "matmul"]
+    tiling: tuple[int, ...] = ()
+
+
+Tuning = Mapping[str, Way]
+"""The fastest ways that were measured, by `form`."""
+
+
+def bind(layer: Linear[Tensor], tuning: Tuning | None = None) -> plain.Bound:
+    if layer.weight.dtype == torch.float8_e4m3fn and not launch.has_fp8():
         return partial(plain.linear, layer=layer)
-    if weight.dtype == torch.uint8 and halves and packing.unit_of(layer) >= 32:
-        layer = replace(layer, weight=packing.rearrange_int4(weight, packing.unit_of(layer)))
-    one = None if layer.weight.dtype == torch.uint8 else _matvec_tiling(layer)
-    least_unit = {torch.int16: 64, torch.int8: 32}.get(layer.weight.dtype)
-    packed = halves and least_unit is not None and packing.unit_of(layer) >= least_unit
-    many = partial(_expanded, layer=layer)
-    if _fits_fp8_matmul(layer) and scale is not None:
-        many = partial(_fp8, layer=layer, row_scales=scale.float().T)
-    elif layer.rounds_input and weight.dtype == torch.int8 and _is_aligned(weight):
-        many = partial(_int8, layer=layer)
+    layer, vendor = arranged(layer), Way("vendor")
+    chosen = [(tuning or {}).get(form(layer, size)) or ways(layer, size)[0] for size in SIZES]
+    runners = {way: runner(layer, way) for way in {*chosen, vendor}}
 
     def run(x: Tensor, residual: Tensor | None) -> Tensor:
-        if one and len(x) == 1:
-            return matvec_triton.matvec(x, residual, layer, one)
-        if packed and len(x) <= _MOST_FOR_PACKED:
-            return matmul_triton.matmul(x, residual, layer, _matmul_tiling(layer, len(x)))
-        return many(x, residual)
+        fitting = (way for size, way in zip(SIZES, chosen, strict=True) if len(x) <= size)
+        return runners[next(fitting, vendor)](x, residual)
 
     return run
 
 
+def arranged(layer: Linear[Tensor]) -> Linear[Tensor]:
+    """With its weights as the kernels want them."""
+    if layer.weight.dtype == torch.uint8 and _is_half(layer) and packing.unit_of(layer) >= 32:
+        return replace(layer, weight=packing.rearrange_int4(layer.weight, packing.unit_of(layer)))
+    return layer
+
+
+def form(layer: Linear[Tensor], size: int) -> str:
+    """All that bears on the speed of an arranged layer."""
+    shape = f"{len(layer.weight)}x{packing.columns_of(layer)}/{packing.group_of(layer)}"
+    traits = [layer.weight.dtype, shape, layer.activation, layer.norm and "norm", size]
+    return " ".join(str(trait).removeprefix("torch.") for trait in traits if trait)
+
+
+def ways(layer: Linear[Tensor], size: int) -> list[Way]:
+    """The ways that are worth timing. The first is the one to take with no measurement."""
+    if size == 1 and layer.weight.dtype != torch.uint8:
+        return [Way("matvec", tiling) for tiling in tilings.for_matvec(layer)]
+    least_unit = {torch.uint8: 1 << 30, torch.int16: 64}.get(layer.weight.dtype, 32)
+    if not _is_half(layer) or packing.unit_of(layer) < least_unit:
+        return [Way("vendor")]
+    ours = [Way("matmul", tiling) for tiling in tilings.for_matmul(layer, size)]
+    if layer.scale is None or (layer.rounds_input and size > 128):
+        return [Way("vendor"), *ours]
+    return [*ours, Way("vendor")]
+
+
+def runner(layer: Linear[Tensor], way: Way) -> plain.Bound:
+    if way.kernel == "matvec":
+        return partial(matvec_triton.matvec, layer=layer, tiling=matvec_triton.Tiling(*way.tiling))
+    if way.kernel == "matmul":
+        return partial(matmul_triton.matmul, layer=layer, tiling=matmul_triton.Tiling(*way.tiling))
+    weight, scale = layer.weight, layer.scale
+    if layer.rounds_input and weight.shape[0] % 16 == weight.shape[1] % 16 == 0:
+        assert scale is not None
+        if weight.dtype == torch.int8:
+            return partial(_int8, layer=layer)
+        if weight.is_cuda and scale.dtype == torch.bfloat16:
+            return partial(_fp8, layer=layer, row_scales=scale.float().T)
+    return partial(_expanded, layer=layer)
+
+
+def _is_half(layer: Linear[Tensor]) -> bool:
+    return (layer.weight if layer.scale is None else layer.scale).element_size() == 2
+
+
 def _expanded(x: Tensor, residual: Tensor | None, layer: Linear[Tensor]) -> Tensor:
     weight = layer.weight if layer.scale is None else packing.expand(layer, x.dtype)
-    return finish(prepare(x, layer.norm)[0] @ weight.T, layer, residual)
-
-
-def _is_aligned(weight: Tensor) -> bool:
-    return weight.shape[0] % 16 == weight.shape[1] % 16 == 0
+    product = prepare(x, layer.norm)[0] @ weight.T
+    del weight
+    return finish(product, layer, residual)
 
 
 def _int8(x: Tensor, residual: Tensor | None, layer: Linear[Tensor]) -> Tensor:
@@ -58,14 +102,6 @@ def _int8(x: Tensor, residual: Tensor | None, layer: Linear[Tensor]) -> Tensor:
     return finish(torch._int_mm(rounded, layer.weight.T), layer, residual, scales)
 
 
-def _fits_fp8_matmul(layer: Linear[Tensor]) -> bool:
-    weight = layer.weight
-    bfloat16 = layer.scale is not None and layer.scale.dtype == torch.bfloat16
-    return (
-        weight.dtype == torch.float8_e4m3fn and weight.is_cuda and _is_aligned(weight) and bfloat16
-    )
-
-
 def _fp8(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], row_scales: Tensor) -> Tensor:
     rounded, scales = prepare(x, layer.norm, layer.weight.dtype)
     assert scales is not None
@@ -73,28 +109,3 @@ def _fp8(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], row_scales: 
         rounded, layer.weight.T, scales, row_scales, out_dtype=x.dtype, use_fast_accum=True
     )
     return finish(product, layer, residual)
-
-
-def _matvec_tiling(layer: Linear[Tensor]) -> matvec_triton.Tiling:
-    """The tilings here and below are the best of a sweep on an H100, over Llama's shapes."""
-    columns, dtype = packing.columns_of(layer), layer.weight.dtype
-    if dtype == torch.int16:
-        rows, block = 16 if columns <= 4096 else 8, 4096
-    else:
-        rows, block = 8 if dtype == torch.int8 and layer.norm else 4, 2048
-    step = min(block, triton.next_power_of_2(columns))
-    if columns % step and columns % step < step / 2:  # the last step would be mostly idle
-        step //= 2
-    return matvec_triton.Tiling(rows // (1 + layer.gated), max(step, 32), max(1, 4 * step // block))
-
-
-def _matmul_tiling(layer: Linear[Tensor], tokens: int) -> matmul_triton.Tiling:
-    block = min(max(triton.next_power_of_2(tokens), 16), 128)
-    rows, warps, resident = {64: (64, 4, 2), 128: (128, 8, 1)}.get(block, (32, 2, 6))
-    if block == 64 and len(layer.weight) >= 128 * launch.processors():
-        rows = 128
-    tiles = triton.cdiv(len(layer.weight), rows) * triton.cdiv(tokens, block)
-    most = min(max(resident * launch.processors() // tiles, 1), 4)
-    units = packing.columns_of(layer) // packing.unit_of(layer)
-    splits = max(count for count in range(1, most + 1) if units % count == 0)
-    return matmul_triton.Tiling(block, rows, splits, warps)

@@ -1,4 +1,4 @@
-"""A linear layer with packed weights, for up to a few hundred tokens.
+"""A linear layer for up to a few hundred tokens.
 
 The weights are the left operand, so that they are unpacked in registers and never stored again.
 """
@@ -35,9 +35,9 @@ class Tiling(NamedTuple):
 
 
 def matmul(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Tiling) -> Tensor:
-    x, _ = prepare(x, layer.norm)
     (tokens, columns), width = x.shape, len(layer.weight) // (1 + layer.gated)
     out = x.new_empty(tokens, width)
+    x, token_scales = prepare(x, layer.norm, layer.weight.dtype if layer.rounds_input else None)
     grid = (
         triton.cdiv(tokens, tiling.tokens),
         triton.cdiv(len(layer.weight), tiling.rows),
@@ -48,8 +48,8 @@ def matmul(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Ti
         parts = x.new_empty(*grid, tiling.rows, tiling.tokens, dtype=torch.float32)
         counters = _counters(x.device)
     _matmul[grid](
-        x, layer.weight, layer.scale, layer.zero, out, layer.bias, residual, parts, counters,
-        tokens, width, columns, packing.group_of(layer), packing.unit_of(layer),
+        x, token_scales, layer.weight, layer.scale, layer.zero, out, layer.bias, residual, parts,
+        counters, tokens, width, columns, packing.group_of(layer), packing.unit_of(layer),
         layer.activation, layer.gated, tiling.tokens, tiling.rows, tiling.splits,
         num_warps=tiling.warps, num_stages=4, **launch.chained(),
     )  # fmt: skip
@@ -80,10 +80,11 @@ def _nibbles(
 
 @jit(do_not_specialize=["tokens"])
 def _matmul(
-    X: Value, W: Value, Scale: Value, Zero: Value, Out: Value, Bias: Value, Residual: Value,
-    Parts: Value, Counters: Value, tokens: Value, N: tl.constexpr, K: tl.constexpr,
-    GROUP: tl.constexpr, UNIT: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+    X: Value, TokenScales: Value, W: Value, Scale: Value, Zero: Value, Out: Value, Bias: Value,
+    Residual: Value, Parts: Value, Counters: Value, tokens: Value, N: tl.constexpr,
+    K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     FEATURES: tl.constexpr = ROWS // 2 if GATED else ROWS
     INT4: tl.constexpr = W.dtype.element_ty == tl.int16
@@ -99,7 +100,7 @@ def _matmul(
     await_previous(CHAINED)
 
     inputs, real = X + token * K + first, token < tokens
-    y = tl.zeros([ROWS, TOKENS], tl.float32)
+    y = tl.zeros([ROWS, TOKENS], tl.int32 if X.dtype.element_ty == tl.int8 else tl.float32)
     for unit in range(SHARE // UNIT):
         group = rows * (K // GROUP) + (first + unit * UNIT) // GROUP
         if GROUP < K:
@@ -122,9 +123,11 @@ def _matmul(
             w = tl.load(weights[:, None] + k[None, :]).to(X.dtype.element_ty)
             if Zero is not None:
                 w -= zeros
-            y = tl.dot(
-                w * scales if GROUP < K else w, tl.load(inputs + k[:, None], real, other=0.0), y
-            )
+            x = tl.load(inputs + k[:, None], real, other=0.0)
+            y = tl.dot(w * scales if GROUP < K else w, x, y, out_dtype=y.dtype)
+    y = y.to(tl.float32)
+    if TokenScales is not None:
+        y *= tl.load(TokenScales + token, real, other=0.0)
     if Scale is not None and GROUP == K:
         y *= tl.load(Scale + rows)[:, None]
 

@@ -22,14 +22,20 @@ def write_part(
     block_values: int,
     advance: Advance,
 ) -> None:
-    def blocks(shard: Shard) -> Iterator[Array]:
+    streams = [stream(shard, source, block_values, advance) for shard in shards]
+    safetensors.write(path, streams)
+
+
+def stream(
+    shard: Shard, source: QuantizedCheckpoint, block_values: int, advance: Advance
+) -> safetensors.Stream:
+    def blocks() -> Iterator[Array]:
         for piece in shard.slices:
             for block in _slice_blocks(shard, piece, source, block_values):
                 yield block
                 advance(block.nbytes)
 
-    streams = [safetensors.Stream(s.name, s.dtype, s.shape, blocks(s)) for s in shards]
-    safetensors.write(path, streams)
+    return safetensors.Stream(shard.name, shard.dtype, shard.shape, blocks())
 
 
 def _slice_blocks(
@@ -51,15 +57,15 @@ def _slice_blocks(
             yield rounding.pack(source.values(tensor, rows, columns), scheme)
     else:
         for rows in reading.row_blocks(real, len(columns), size):
-            yield _cast(reading.read(view, rows, columns), view, shard.dtype)
+            yield cast(reading.read(view, rows, columns), view, shard.dtype)
     if padding := len(piece.rows) - len(real):
         yield np.zeros((padding, *shard.shape[1:]), numpy_dtype(shard.dtype))
 
 
-def _cast(block: Array, view: View, dtype: str) -> Array:
+def cast(block: Array, view: View, dtype: str) -> Array:
     if reading.require_finite(block, view).dtype == numpy_dtype(dtype):
         return block
-    cast = from_float32(to_float32(block), dtype)
-    if not is_finite(cast):
+    narrowed = from_float32(to_float32(block), dtype)
+    if not is_finite(narrowed):
         raise ShardwrightError(f"{view.name} overflows {dtype}. Leave model.dtype at auto.")
-    return cast
+    return narrowed

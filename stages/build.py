@@ -35,7 +35,7 @@ def run(context: Context, **settings: Any) -> dict[str, Any]:
         from shardwright.runtime.rehearsal import compile_kernels
 
         metrics["kernels"] = compile_kernels(
-            manifest, context.rank, context.output, context.scratch
+            manifest, context.rank, context.output, context.scratch, context.threads
         )
     return metrics
 

@@ -25,7 +25,7 @@ class Hopper:
 driver.set_active(Hopper())
 JITFunction.run = compile_only
 launch.capability = lambda: (9, 0)
-for kind, group in [("int8 rounds", 0), ("int4 zeros", 128)]:
+for kind, group in [("int8 rounds", 0), ("int4 zeros", 128), ("fp8", 0)]:
     layer = cases.random_layer(kind, group, torch.bfloat16, "cpu", **cases.FORMS["gated"])
     for tokens in (1, 5, 300):
         triton_kernels().bind(layer)(torch.ones(tokens, 384, dtype=torch.bfloat16), None)

@@ -4,12 +4,13 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from shardwright.kernels import attention, linear, linear_cpu, sampling
+from shardwright.kernels import attention, linear, linear_cpu, linear_gpu, sampling
 from shardwright.kernels.attention import Attention, Batch, Span
 from shardwright.kernels.operands import PAGE, Linear, Norm
 from shardwright.kernels.suite import triton_kernels
@@ -100,6 +101,32 @@ def test_linear_on_triton(kind, group, form, dtype, tokens):
     layer = random_layer(kind, group, dtype, DEVICE, **FORMS[form])
     tolerance = ROUNDING.get(kind, TOLERANCE[dtype])
     check_linear(triton_kernels().bind, layer, tokens, dtype, DEVICE, tolerance)
+
+
+@pytest.mark.parametrize("size", [1, 16, 128])
+@pytest.mark.parametrize(("kind", "group"), [("float", 0), ("int4", 64), ("fp8", 0)])
+def test_every_way_that_tuning_may_choose(kind, group, size):
+    layer = random_layer(kind, group, HALF, DEVICE, **FORMS["gated"])
+    arranged, tolerance = linear_gpu.arranged(layer), ROUNDING.get(kind, TOLERANCE[HALF])
+    for way in linear_gpu.ways(arranged, size):
+        bind = partial(linear_gpu.bind, tuning={linear_gpu.form(arranged, size): way})
+        check_linear(bind, layer, size // 2 + 1, HALF, DEVICE, tolerance)
+
+
+def test_offsets_past_2_to_the_31():
+    """Three rows so far apart that the last is where a huge batch's would be."""
+    stride, vocab = 2**30 + 2**12, 1000
+    logits = torch.empty(2 * stride + vocab, dtype=torch.float16, device=DEVICE)
+    logits = logits.as_strided((3, vocab), (stride, 1)).copy_(torch.randn(3, vocab))
+    rows = torch.arange(3, dtype=torch.int32, device=DEVICE)
+    state = sampling.SamplerState(
+        torch.tensor([[0.0, 1, 0, 1, 0, 0]] * 3, device=DEVICE),
+        rows.long(),
+        rows.new_zeros(3, vocab),
+        rows.clone(),
+    )
+    chosen = triton_kernels().sample(logits, rows, rows, state)
+    assert chosen[:, 0].tolist() == logits.argmax(1).tolist()
 
 
 @pytest.mark.parametrize(("kind", "group"), FORMATS)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from harness import CALIBRATION
 
-from shardwright import ShardwrightError
+from shardwright import ShardwrightError, hardware
 from shardwright.cli import plan
 
 QWEN_72B = (
@@ -71,3 +71,17 @@ def test_a_budget_that_is_too_small_names_the_least(shop, llama):
 def test_a_disk_that_is_too_small(shop, llama, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     assert "of disk" in shop.refusal()
+
+
+def test_a_gpu_that_is_partly_in_use(planned, monkeypatch):
+    card = hardware.Gpu("some card", 80 * 10**9, (9, 0), 1e12)
+    monkeypatch.setattr(hardware, "target_gpu", lambda *_: card)
+    words = ("qwen2.5-7b-8xh20", "gpu=local", "until=build")
+    budgets = []
+    for free in (80e9, 60e9, 5e9):
+        monkeypatch.setattr(hardware, "free_for_each", lambda ranks, free=free: int(free))
+        budgets.append(planned(*words))
+        assert budgets[-1]["gpu_budget_bytes"] < free
+    whole, part, little = budgets
+    assert whole["cache_tokens"] > part["cache_tokens"]
+    assert (part["fits"], little["fits"]) == (True, False)

@@ -32,7 +32,7 @@ def open_backend(folder: Path, manifest: Manifest, device: "torch.device") -> Ba
     if manifest.target.backend == "torch":
         from shardwright.backends.pytorch import PyTorch
 
-        return PyTorch(device)
+        return PyTorch(folder, manifest.target, device)
     return _tensorrt(folder, manifest, device)
 
 

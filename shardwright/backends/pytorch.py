@@ -1,21 +1,37 @@
 """The torch backend: PyTorch's operators on a CPU, Triton and the vendor's matmuls on a GPU."""
 
+from functools import partial
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
+from shardwright.engines import Target
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.suite import kernels_for
 from shardwright.models.blocks import Block
+from shardwright.pipelines.system import files
+
+TUNING = "tuning.json"
+"""In a rank's folder: the fastest way to run each layer on the target GPU."""
 
 
 class PyTorch:
     capturable = True
 
-    def __init__(self, device: torch.device) -> None:
-        self._kernels = kernels_for(device)
+    def __init__(self, folder: Path, target: Target, device: torch.device) -> None:
+        self._bind = kernels_for(device).bind
+        on_target = (
+            device.type == "cuda" and torch.cuda.get_device_capability() == target.capability
+        )
+        if on_target and (folder / TUNING).exists():
+            from shardwright.kernels import linear_gpu
+
+            tuning = files.read_json(folder / TUNING, dict[str, linear_gpu.Way])
+            self._bind = partial(linear_gpu.bind, tuning=tuning)
 
     def bind(self, block: Block[Tensor]) -> Bound:
-        *inner, last = map(self._kernels.bind, block.linears)
+        *inner, last = map(self._bind, block.linears)
 
         def run(x: Tensor, residual: Tensor | None) -> Tensor:
             for linear in inner:

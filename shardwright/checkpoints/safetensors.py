@@ -24,6 +24,7 @@ _DTYPES = {
     "I8": "int8",
     "U8": "uint8",
     "I32": "int32",
+    "I64": "int64",
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
 _WRITE_BEHIND_BYTES = 16 << 20

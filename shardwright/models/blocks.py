@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from shardwright.kernels.operands import Linear, Norm
 from shardwright.models.layout import RankLayout
 from shardwright.models.spec import ModelSpec
+from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
 from shardwright.quantization.scheme import Scheme
 
 T = TypeVar("T")
@@ -45,6 +46,16 @@ def head_block(
     tied = {} if "logits.weight" in part else {"logits.weight": embedding["tokens.weight"]}
     final_norm = norm(spec, part, "final_norm")
     return Block("head", (_linear(scheme, {**part, **tied}, "logits", norm=final_norm),))
+
+
+def rank_blocks(
+    layout: RankLayout, scheme: Scheme, parts: Mapping[str, Mapping[str, T]]
+) -> list[Block[T]]:
+    layers = (parts[layer_part(layer)] for layer in layout.layers)
+    blocks = [block for part in layers for block in layer_blocks(layout, scheme, part)]
+    if layout.last:
+        blocks.append(head_block(layout.spec, scheme, parts[HEAD], parts.get(EMBEDDING, {})))
+    return blocks
 
 
 def norm(spec: ModelSpec, part: Mapping[str, T], module: str) -> Norm[T] | None:

@@ -73,12 +73,13 @@ def _shards(members: list[Tensor], layout: RankLayout, scheme: Scheme) -> list[S
     return [
         shard
         for name, slices in stacks.items()
-        for shard in _stack(name, tuple(slices), layout, scheme)
+        for shard in stack(name, tuple(slices), layout.spec.dtype, scheme)
     ]
 
 
-def _stack(name: str, slices: tuple[Slice, ...], layout: RankLayout, scheme: Scheme) -> list[Shard]:
-    tensor, columns, dtype = slices[0].tensor, slices[0].columns, layout.spec.dtype
+def stack(name: str, slices: tuple[Slice, ...], dtype: str, scheme: Scheme) -> list[Shard]:
+    """One shard, or for a quantized matrix its values, its scales and any zero points."""
+    tensor, columns = slices[0].tensor, slices[0].columns
     rows = sum(len(piece.rows) for piece in slices)
     if not scheme.applies_to(tensor):
         return [Shard(name, dtype, (rows, len(columns))[: len(tensor.axes)], slices)]
@@ -91,7 +92,7 @@ def _stack(name: str, slices: tuple[Slice, ...], layout: RankLayout, scheme: Sch
     return [
         Shard(name, scheme.storage, (rows, len(columns) // scheme.values_per_byte), slices),
         *(
-            Shard(name.replace("weight", kind), dtype, (rows, len(columns) // group), slices)
+            Shard(name.removesuffix("weight") + kind, dtype, (rows, len(columns) // group), slices)
             for kind in ("scale", "zero")[: 1 + scheme.zero_points]
         ),
     ]

@@ -150,12 +150,8 @@ def engine_fits(blueprint: Blueprint, device: str, budget: int) -> bool:
     if device == "cpu":
         return True
     share = hardware.free_for_each(blueprint.parallel.world) - memory.CUDA_CONTEXT
-    least = memory.page_range(blueprint)[0]
-    return all(
-        memory.spare_gpu_bytes(blueprint, layout, share)
-        >= least * memory.page_bytes(blueprint, layout)
-        for layout in rank_layouts(blueprint.spec, blueprint.parallel)
-    )
+    layouts = rank_layouts(blueprint.spec, blueprint.parallel)
+    return not any(memory.gpu_pages(blueprint, layout, share)[1] for layout in layouts)
 
 
 def torch_process(device: str) -> int:

@@ -15,6 +15,7 @@ CUDA_CONTEXT = 600_000_000
 """What the driver takes from a GPU for each process."""
 
 _LIBRARY_WORKSPACES = 200_000_000  # cuBLAS, loaded kernels, the allocator's rounding
+_ROUNDING = 2 << 20  # the allocator hands out large blocks in such steps
 _GRAPH_BYTES_A_LAYER = 100_000
 _NCCL_BUFFERS = 1_000_000_000
 _HOST_CACHE_SHARE = 0.25  # of the host's spare memory: unlike a GPU, it has other users
@@ -63,35 +64,54 @@ def fixed_bytes(blueprint: Blueprint, layout: RankLayout) -> dict[str, int]:
     """Everything but the KV cache, at the largest step that the limits allow."""
     spec, limits, parallel = blueprint.spec, blueprint.limits, blueprint.parallel
     item, batch = ITEM_BYTES[spec.dtype], limits.max_batch_size
-    up = len(layout.mlp) * (1 + spec.gated)
-    attention = spec.head_dim * (3 * len(layout.heads) + 2 * len(layout.kv_heads))
-    token = item * (4 * spec.hidden + max(up + len(layout.mlp), attention))
-    dequantized = 0 if blueprint.scheme.method == "none" else item * up * spec.hidden
     plans = {}
-    if tensorrt_target(blueprint):  # a block's temporaries are all in the workspace
-        plans, dequantized = {"workspace": workspace.rank_bytes(blueprint, layout)}, 0
-        token = item * (4 * spec.hidden + attention)
+    if tensorrt_target(blueprint):
+        plans = {"workspace": workspace.rank_bytes(blueprint, layout)}
     # Gathering leaves the rank's own columns, all ranks' columns, and those side by side.
-    logits = (
-        layout.last
-        * batch
-        * item
-        * len(layout.vocab)
-        * (1 if parallel.tp == 1 else 1 + 2 * parallel.tp)
-    )
+    copies = 1 if parallel.tp == 1 else 1 + 2 * parallel.tp
+    logits = batch * item * (len(layout.vocab) * copies + spec.hidden)
+    if blueprint.scheme.head:  # it may be expanded to floats, or give its product as int32
+        logits += len(layout.vocab) * max(item * spec.hidden, 4 * batch)
+    logits *= layout.last
+    row = layout.last * (spec.vocab + spec.vocab // 512) + limits.sequence_pages + spec.head_dim
     graphs = len(graph_sizes(batch)) * len(layout.layers) * _GRAPH_BYTES_A_LAYER
     return {
         "weights": sum(weight_bytes(blueprint, layout).values()),
-        "activations": limits.max_batch_tokens * token + dequantized,
-        "logits": logits,
-        "sampler": (batch + 1)
-        * 4
-        * (layout.last * spec.vocab + limits.sequence_pages + spec.head_dim),
+        "activations": _step_bytes(blueprint, layout, limits.max_batch_tokens),
+        "logits": logits + _ROUNDING,
+        "sampler": (batch + 1) * 4 * row + _ROUNDING,
         # The graphs have a pool of their own, for a decoding step of the largest batch.
-        "graphs": graphs + batch * token + dequantized + logits + _LIBRARY_WORKSPACES,
+        "graphs": graphs + _step_bytes(blueprint, layout, batch) + logits + _LIBRARY_WORKSPACES,
         "communication": _NCCL_BUFFERS * (parallel.ranks > 1),
         **plans,
     }
+
+
+def _step_bytes(blueprint: Blueprint, layout: RankLayout, tokens: int) -> int:
+    """What a layer holds at its fullest."""
+    spec, scheme, item = blueprint.spec, blueprint.scheme, ITEM_BYTES[blueprint.spec.dtype]
+    hidden, mlp, queries = spec.hidden, len(layout.mlp), spec.head_dim * len(layout.heads)
+    qkv = queries + 2 * spec.head_dim * len(layout.kv_heads)
+    rounded = scheme.method == "smoothquant" or (scheme.method, spec.dtype) == ("fp8", "bfloat16")
+    product = 4 if scheme.method == "smoothquant" else item
+
+    def linear(inputs: int, outputs: int, kept: int, normed: bool) -> int:
+        """While it multiplies, or while it finishes into an output of its own."""
+        copy = tokens * inputs * (1 if rounded else item * normed)
+        expanded = item * inputs * outputs * (scheme.method != "none" and not rounded)
+        finished = tokens * kept * item * (kept != outputs or product != item)
+        return tokens * outputs * product + max(copy + expanded, finished + copy * rounded)
+
+    fullest = tokens * item * (qkv + queries)
+    if not tensorrt_target(blueprint):  # whose temporaries are all in the workspace
+        fullest = max(
+            fullest,
+            linear(hidden, qkv, qkv, normed=True),
+            linear(hidden, mlp * (1 + spec.gated), mlp, normed=True),
+            linear(mlp, hidden, hidden, normed=False) + tokens * mlp * item,
+        )
+    # The step's input, the layer's, attention's output, the sum after it, and the positions.
+    return tokens * (item * (3 * hidden + queries) + 8 * spec.head_dim) + fullest + 4 * _ROUNDING
 
 
 def page_range(blueprint: Blueprint) -> tuple[int, int]:
@@ -100,19 +120,22 @@ def page_range(blueprint: Blueprint) -> tuple[int, int]:
     return limits.sequence_pages + 1, limits.max_batch_size * (limits.sequence_pages + 1) + 1
 
 
-def spare_gpu_bytes(blueprint: Blueprint, layout: RankLayout, free: int) -> int:
-    return int(free * blueprint.gpu_fraction) - sum(fixed_bytes(blueprint, layout).values())
+def gpu_pages(blueprint: Blueprint, layout: RankLayout, free: int) -> tuple[int, int]:
+    """The pages that a rank gets of `free` bytes, and the bytes that it lacks for the fewest."""
+    (least, most), page = page_range(blueprint), page_bytes(blueprint, layout)
+    spare = int(free * blueprint.gpu_fraction) - sum(fixed_bytes(blueprint, layout).values())
+    return min(max(spare // page, least), most), max(least * page - spare, 0)
 
 
 def cache_pages(blueprint: Blueprint, layout: RankLayout, free: int, on_gpu: bool) -> int:
-    (least, most), page = page_range(blueprint), page_bytes(blueprint, layout)
     if not on_gpu:
+        (least, most), page = page_range(blueprint), page_bytes(blueprint, layout)
         spare = free - sum(weight_bytes(blueprint, layout).values())
         return min(max(int(spare * _HOST_CACHE_SHARE) // page, least), most)
-    spare = spare_gpu_bytes(blueprint, layout, free)
-    if spare < least * page:
+    pages, missing = gpu_pages(blueprint, layout, free)
+    if missing:
         raise ShardwrightError(
-            f"This rank needs {format_size(least * page - spare)} more GPU memory than its share "
+            f"This rank needs {format_size(missing)} more GPU memory than its share "
             f"of the {format_size(free)} that is free. Free the GPU, or see `shardwright plan`."
         )
-    return min(spare // page, most)
+    return pages

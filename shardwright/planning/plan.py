@@ -158,21 +158,16 @@ def _free_for_a_rank(recipe: Recipe, gpu: Gpu | None, parallel: Parallel) -> int
 
 def _fullest_rank(blueprint: Blueprint, free: int | None) -> tuple[dict[str, int], int, int]:
     """Its memory by component, the bytes that it lacks, and the pages that every rank gets."""
-    least, most = memory.page_range(blueprint)
-    ranks = [
-        (memory.fixed_bytes(blueprint, layout), memory.page_bytes(blueprint, layout))
-        for layout in rank_layouts(blueprint.spec, blueprint.parallel)
-    ]
-    budget = None if free is None else int(free * blueprint.gpu_fraction)
-    room = [
-        least if budget is None else (budget - sum(fixed.values())) // page for fixed, page in ranks
-    ]
-    pages = min(max(min(room), least), most)
-    components = max(
-        ({**fixed, "kv_cache": pages * page} for fixed, page in ranks),
-        key=lambda c: sum(c.values()),
+    layouts, missing = rank_layouts(blueprint.spec, blueprint.parallel), 0
+    pages = memory.page_range(blueprint)[0]
+    if free is not None:
+        rooms = [memory.gpu_pages(blueprint, layout, free) for layout in layouts]
+        pages, missing = min(room[0] for room in rooms), max(room[1] for room in rooms)
+    ranks = (
+        memory.fixed_bytes(blueprint, one) | {"kv_cache": pages * memory.page_bytes(blueprint, one)}
+        for one in layouts
     )
-    return components, 0 if budget is None else max(sum(components.values()) - budget, 0), pages
+    return max(ranks, key=lambda components: sum(components.values())), missing, pages
 
 
 def _alternatives(recipe: Recipe, spec: ModelSpec, gpu: Gpu) -> Iterator[str]:

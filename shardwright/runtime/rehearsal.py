@@ -1,49 +1,60 @@
 """Running a rank on stand-in weights, so that every kernel that it will need gets compiled."""
 
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright.backends import KERNELS, triton_cache
+from shardwright.backends.pytorch import TUNING
 from shardwright.engines import Manifest
+from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import PAGE
+from shardwright.kernels.tuning import tune
+from shardwright.models.blocks import Block, rank_blocks
 from shardwright.models.decoder import Part
+from shardwright.models.layout import RankLayout, rank_layouts
 from shardwright.models.shards import rank_parts
+from shardwright.pipelines.system.files import write_json
 from shardwright.planning.memory import graph_sizes
+from shardwright.quantization.scheme import Scheme
 from shardwright.runtime.collectives import Collectives
 from shardwright.runtime.machinery import RankMachinery
 from shardwright.runtime.step import Options, Step
 from shardwright.runtime.worker import Seat, Worker
 
 
-def compile_kernels(manifest: Manifest, rank: int, folder: Path, scratch: Path) -> int:
-    """Put the rank's Triton kernels in its folder. Returns how many there are."""
+def compile_kernels(
+    manifest: Manifest, rank: int, folder: Path, scratch: Path, threads: int
+) -> int:
+    """Put the rank's Triton kernels and their tuning in its folder. Returns their number."""
     # A later rank in the same process finds most kernels in memory, so they share one cache.
     compiled = _caches.setdefault("triton", scratch)
     triton_cache.compile_into(compiled)
+    seat = Seat.take("cuda", rank, manifest.parallel.ranks)
+    layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
+    parts = _stand_ins(layout, manifest.scheme, seat.device)
+    if manifest.target.backend == "torch":
+        layers = [
+            (linear, block.residual and linear is block.linears[-1])
+            for block in rank_blocks(layout, manifest.scheme, parts)
+            for linear in block.linears
+        ]
+        write_json(folder / TUNING, tune(layers, getattr(torch, manifest.spec.dtype), threads))
 
     class StandIns(RankMachinery):
-        def __init__(self, *arguments: Any) -> None:
-            super().__init__(*arguments)
-            self._parts = rank_parts(self._layout, manifest.scheme)
-            self._made: dict[tuple[str, tuple[int, ...]], Tensor] = {}
-
         def load(self, part: str) -> Part:
-            return {
-                shard.name: self._zeros(shard.dtype, shard.shape) for shard in self._parts[part]
-            }
+            return parts[part]
 
-        def _zeros(self, dtype: str, shape: tuple[int, ...]) -> Tensor:
-            if (dtype, shape) not in self._made:
-                self._made[dtype, shape] = torch.zeros(
-                    shape, dtype=getattr(torch, dtype), device=self._device
-                )
-            return self._made[dtype, shape]
+        def bind(self, block: Block[Tensor]) -> Bound:
+            """Binding may copy the weights, so blocks that share them are bound once."""
+            key = (block.name, *(id(linear.weight) for linear in block.linears))
+            bound[key] = bound.get(key) or super().bind(block)
+            return bound[key]
 
-    seat = Seat.take("cuda", rank, manifest.parallel.ranks)
+    bound: dict[object, Bound] = {}
     options = Options("cuda", cache_pages=2)
     worker = Worker(folder, manifest, rank, seat, _Alone(manifest.parallel.tp), options, StandIns)
     for count in graph_sizes(manifest.limits.max_batch_tokens):
@@ -53,6 +64,19 @@ def compile_kernels(manifest: Manifest, rank: int, folder: Path, scratch: Path) 
 
 
 _caches: dict[str, Path] = {}
+
+
+def _stand_ins(layout: RankLayout, scheme: Scheme, device: torch.device) -> dict[str, Part]:
+    """Zeros. All tensors of one shape and dtype are the same tensor."""
+
+    @cache
+    def zeros(dtype: str, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+
+    return {
+        part: {shard.name: zeros(shard.dtype, shard.shape) for shard in shards}
+        for part, shards in rank_parts(layout, scheme).items()
+    }
 
 
 def _prompts(count: int, longest: int) -> Step:

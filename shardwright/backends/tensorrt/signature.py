@@ -3,10 +3,9 @@
 from typing import Protocol, TypeVar
 
 from shardwright.kernels.operands import Linear
-from shardwright.models.blocks import Block, head_block, layer_blocks
+from shardwright.models.blocks import Block, rank_blocks
 from shardwright.models.layout import RankLayout
 from shardwright.models.shards import Shard, rank_parts
-from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
 from shardwright.pipelines.system.files import value_digest
 from shardwright.quantization.scheme import Scheme
 
@@ -69,9 +68,4 @@ def distinct_blocks(layout: RankLayout, scheme: Scheme) -> dict[str, Block[Shard
         part: {shard.name: shard for shard in shards}
         for part, shards in rank_parts(layout, scheme).items()
     }
-    blocks = [
-        block for layer in layout.layers for block in layer_blocks(layout, scheme, parts[layer_part(layer)])
-    ]
-    if layout.last:
-        blocks.append(head_block(layout.spec, scheme, parts[HEAD], parts.get(EMBEDDING, {})))
-    return {name(block): block for block in blocks}
+    return {name(block): block for block in rank_blocks(layout, scheme, parts)}

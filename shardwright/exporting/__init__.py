@@ -1,0 +1,1 @@
+"""A Hugging Face checkpoint of the quantized model, in compressed-tensors format."""

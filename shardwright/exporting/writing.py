@@ -1,0 +1,77 @@
+"""Writing one file of an exported checkpoint, block by block."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from shardwright import sharding
+from shardwright.checkpoints import reading, safetensors
+from shardwright.checkpoints.floats import Array, to_float32
+from shardwright.checkpoints.safetensors import Stream
+from shardwright.checkpoints.stored import View
+from shardwright.exporting.layout import Entry
+from shardwright.pipelines.system.progress import Advance
+from shardwright.quantization import rounding
+from shardwright.quantization.quantized import QuantizedCheckpoint
+from shardwright.quantization.scheme import Scheme
+
+
+def write_part(
+    path: Path,
+    entries: Sequence[Entry],
+    source: QuantizedCheckpoint,
+    block_values: int,
+    advance: Advance,
+) -> list[str]:
+    """Returns the names of its tensors."""
+    streams = []
+    for entry in entries:
+        ours = [sharding.stream(shard, source, block_values, advance) for shard in entry.shards]
+        if entry.transposed:
+            view = source.view(entry.shards[0].slices[0].tensor)
+            streams.append(_as_stored(ours[0], view, block_values, advance))
+        else:
+            streams += _compressed(ours, source.scheme) if len(ours) > 1 else ours
+    safetensors.write(path, streams)
+    return [stream.name for stream in streams]
+
+
+def _as_stored(ours: Stream, view: View, block_values: int, advance: Advance) -> Stream:
+    """A float matrix that its family stores as [inputs, outputs] is copied that way."""
+    stored = View(view.name, tuple(piece.transposed() for piece in view.pieces))
+
+    def blocks() -> Iterator[Array]:
+        for rows in reading.row_blocks(range(stored.shape[0]), stored.shape[1], block_values):
+            yield (block := sharding.cast(reading.read(stored, rows), stored, ours.dtype))
+            advance(block.nbytes)
+
+    return replace(ours, shape=stored.shape, blocks=blocks())
+
+
+def _compressed(ours: list[Stream], scheme: Scheme) -> list[Stream]:
+    values, scales, *zeros = ours
+    name, (rows, width) = values.name, values.shape
+    streams = [replace(scales, name=f"{name}_scale")]
+    if scheme.quantizes_activations:
+        return [*streams, values]
+    words = (_offset_binary(block) for block in values.blocks)
+    shape = np.array([rows, width * scheme.values_per_byte], np.int64)
+    streams.append(Stream(f"{name}_packed", "int32", (rows, width // 4), words))
+    streams.append(Stream(f"{name}_shape", "int64", (2,), [shape]))
+    for zero in zeros:
+        size = (rows // (4 * scheme.values_per_byte), zero.shape[1])
+        streams.append(Stream(f"{name}_zero_point", "int32", size, _zero_words(zero, scheme)))
+    return streams
+
+
+def _offset_binary(packed: Array) -> Array:
+    """Our int4 has its offset already."""
+    return packed.view(np.uint8) ^ 0x80 if packed.dtype == np.int8 else packed
+
+
+def _zero_words(zeros: Stream, scheme: Scheme) -> Iterator[Array]:
+    """They are packed along the rows."""
+    by_group = np.concatenate([to_float32(block).astype(np.int8) for block in zeros.blocks]).T
+    yield _offset_binary(rounding.pack(np.ascontiguousarray(by_group), scheme)).view(np.int32).T

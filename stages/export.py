@@ -1,0 +1,34 @@
+"""Write a Hugging Face checkpoint, in compressed-tensors format if it is quantized."""
+
+import shutil
+from functools import partial
+from typing import Any
+
+from shardwright import artifacts, engines
+from shardwright.exporting import layout
+from shardwright.exporting.writing import write_part
+from shardwright.models.config import CONFIG
+from shardwright.pipelines.context import Context
+from shardwright.pipelines.system.files import write_json
+from shardwright.planning import host
+
+
+def run(context: Context) -> dict[str, Any]:
+    source = artifacts.quantized(context.inputs)
+    parts = list(layout.entries(source.checkpoint, source.scheme).values())
+    size = sum(shard.nbytes for part in parts for entry in part for shard in entry.shards)
+    pace = host.streaming(source.scheme, 1, context.memory, context.threads)
+    advance = context.progress(size)
+    write = partial(write_part, source=source, block_values=pace.block_values, advance=advance)
+    writers = {
+        f"model-{number:05}-of-{len(parts):05}.safetensors": partial(write, entries=part)
+        for number, part in enumerate(parts, start=1)
+    }
+    written = context.write_files(writers, pace.threads)
+    weight_map = {name: file for file, names in written.items() for name in names}
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    write_json(context.output / "model.safetensors.index.json", index)
+    write_json(context.output / CONFIG, layout.config(source.checkpoint, source.scheme))
+    for path in (context.inputs["convert"].path / engines.TOKENIZER).glob("*"):
+        shutil.copyfile(path, context.output / path.name)
+    return {"bytes": size}

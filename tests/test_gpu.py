@@ -1,0 +1,70 @@
+"""Whole engines on a GPU."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from harness import CALIBRATION, assert_matches
+
+from shardwright import Engine
+from shardwright.models.layout import Parallel
+from shardwright.runtime import worker
+from shardwright.runtime.collectives import NcclCollectives
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+METHODS = ["none", "int8", "int4", "fp8", "gptq", "awq", "smoothquant"]
+# Naming an absent card leaves the compiling to the first load, which all tests then share.
+UNTUNED = ("gpu=t4", "limits.max_batch_size=1")
+
+
+def save_wide(family, folder, **changes):
+    """Wide enough for the packed kernels."""
+    widths = {"hidden_size": 384, **changes}
+    if "intermediate_size" in tiny.CONFIGS[family]:
+        widths.setdefault("intermediate_size", 512)
+    if "head_dim" in tiny.CONFIGS[family]:
+        widths["head_dim"] = 64
+    return tiny.save(family, folder / "model", True, torch.bfloat16, **widths)
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+@pytest.mark.parametrize("method", METHODS)
+def test_the_error_is_within_twice_plain_pytorch(shop, family, method, record_property):
+    """Both are measured against transformers in float32. A CPU runs the plain definitions."""
+    save_wide(family, shop.folder)
+    words = (f"quantize={method}", *CALIBRATION, *UNTUNED, "until=validate", "validate.window=100")
+    ours, plain = (
+        shop.build(*words, f"device={device}").stages["validate"].metrics["logit_error"]
+        for device in ("cuda", "cpu")
+    )
+    record_property("ratio", ours / plain)
+    assert ours <= 2 * plain
+
+
+def test_nccl_inside_the_graphs(shop, llama, monkeypatch):
+    """NCCL refuses two ranks on one GPU, so this is one."""
+    device = torch.device("cuda", 0)
+    nccl = NcclCollectives(0, Parallel(), shop.folder / "meeting", device)
+    monkeypatch.setattr(worker, "Collectives", lambda: nccl)
+    with shop.engine(*UNTUNED) as engine:
+        assert engine._executor._worker._graphs
+        assert_matches(engine, llama)
+
+
+def test_a_built_engine_compiles_nothing(real, monkeypatch):
+    save_wide("llama", real.folder, intermediate_size=8192)
+    real.build("quantize=int4", "limits.max_batch_size=32")
+    assert "matvec" in Path("engine/rank-0/tuning.json").read_text()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(real.folder / "cache"))
+    Path("requests.jsonl").write_text("".join(f'{{"prompt": {[1] * n}}}\n' for n in range(1, 30)))
+    assert real.command("generate", "engine", "--input", "requests.jsonl").returncode == 0
+    assert not list(real.folder.glob("cache/*/*.cubin"))
+
+
+def test_the_cache_is_sized_from_what_is_free(shop, llama, monkeypatch):
+    folder = shop.build(*UNTUNED, "limits.max_seq_len=4000000").engine
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10**9, 80 * 10**9))
+    with pytest.raises(Exception, match=r"of the 1\.00 GB that is free"):
+        Engine.load(folder)
