@@ -32,9 +32,9 @@ class Context:
         self.memory = job.memory
         """This process's share of the host budget, in bytes."""
         self._job = job
-        self._status = Status()
+        self._status = Status(pid=os.getpid())
         self._watched: dict[str, str] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._reported = 0.0
         self.output.mkdir(exist_ok=True)
         self.scratch.mkdir()
@@ -74,9 +74,11 @@ class Context:
             return dict(zip(writers, pool.map(write, writers), strict=True))
 
     def report(self) -> None:
-        self._reported = time.monotonic()
-        self._status.peak_rss_bytes = resources.peak_rss()
-        files.write_json(self._job.status_file(self.rank), self._status)
+        with self._lock:
+            self._reported = time.monotonic()
+            self._status.reports += 1
+            self._status.peak_rss_bytes = resources.peak_rss()
+            files.write_json(self._job.status_file(self.rank), self._status)
 
     def finish(self, metrics: dict[str, Any]) -> None:
         draft = self._job.draft
@@ -86,7 +88,7 @@ class Context:
             if not (kept and kept.record.matches(draft.files / name)):
                 draft.finish_file(name)
         draft.finish_rank(self.rank, FinishedRank(names, metrics, self._watched))
-        self._status.progress = 1.0
+        self._status.progress, self._status.finished = 1.0, True
         self.report()
 
     def _stored_name(self, name: str) -> str:

@@ -1,11 +1,13 @@
 """An artifact in the making, with the journal that lets an interrupted stage resume."""
 
+import contextlib
 import shutil
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardwright.pipelines.system import files
+from shardwright.pipelines.system import files, locks
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.files import FileRecord
 
@@ -42,15 +44,22 @@ class Draft:
     def scratch(self) -> Path:
         return self.path / "scratch"
 
+    def writing(self) -> AbstractContextManager[None]:
+        """Held by each process of an attempt. Those on other hosts take a while to die."""
+        return locks.held(self._writers, f"waiting for {self.path}", shared=True)
+
     def open(self) -> None:
         """Get ready for an attempt: keep what earlier ones finished, and delete the rest."""
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        for folder in (self.files, self.journal, self.scratch):
-            folder.mkdir(parents=True, exist_ok=True)
-        for name in files.files_under(self.files):
-            entry = self.finished_file(name)
-            if entry is None or not entry.record.matches(self.files / name):
-                (self.files / name).unlink()
+        with locks.held(self._writers, "waiting for the processes of an earlier run to end"):
+            self._drop_unfinished()
+            for folder in (self.files, self.journal, self.scratch):
+                folder.mkdir(exist_ok=True)
+
+    def tidy(self) -> None:
+        """Give back the disk that a failed attempt's unfinished files take."""
+        with contextlib.suppress(OSError), locks.attempt(self._writers) as idle:
+            if idle:
+                self._drop_unfinished()
 
     def discard(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -73,6 +82,17 @@ class Draft:
     def finished_rank(self, rank: int) -> FinishedRank | None:
         result = _read(self.journal / f"rank-{rank}", FinishedRank)
         return result if result and all(map(self.finished_file, result.files)) else None
+
+    @property
+    def _writers(self) -> Path:
+        return self.path / "writers.lock"
+
+    def _drop_unfinished(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        for name in files.files_under(self.files):
+            entry = self.finished_file(name)
+            if entry is None or not entry.record.matches(self.files / name):
+                (self.files / name).unlink()
 
     def _entry(self, name: str) -> Path:
         return self.journal / files.value_digest(name)

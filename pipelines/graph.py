@@ -32,6 +32,8 @@ class Survey:
     most_at_once: int | None = None
     skip: str | None = None
     """The reason not to run."""
+    alone: bool = False
+    """It takes timings: no other stage of a run on this store may run on its host meanwhile."""
 
 
 def parse_stages(declared: Mapping[str, Mapping[str, Any] | None]) -> dict[str, Stage]:

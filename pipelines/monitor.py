@@ -1,20 +1,22 @@
 """Running a job's processes while watching their memory and showing their progress."""
 
 import contextlib
-import signal
+import subprocess
 import sys
 import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 from tqdm import tqdm
 
+from shardwright.pipelines import failures
 from shardwright.pipelines.job import Job, Status
 from shardwright.pipelines.system import files, processes
+from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.processes import Command
-from shardwright.pipelines.system.resources import format_size
 
 _SAMPLE_SECONDS = 0.1
 _TIMELINE_POINTS = 200
@@ -31,28 +33,79 @@ class Outcome:
 
 
 def supervise(job: Job, command: Command, log: Path) -> Outcome:
-    outcome, ended = Outcome(), threading.Event()
-    process = processes.start(command, log)
-    watcher = threading.Thread(target=_watch, args=(job, process.pid, outcome, ended))
-    watcher.start()
-    try:
-        process.wait()
-    finally:
-        processes.kill_tree(process)
-        ended.set()
-        watcher.join()
+    watch = _Watch(job)
+    with processes.running(command, log) as process:
+        watch.follow(process)
+    outcome, statuses = watch.outcome, _statuses(job)
+    watch.note([max((status.peak_rss_bytes for status in statuses.values()), default=0)])
     outcome.timeline = _thinned(outcome.timeline)
-    statuses = _statuses(job)
-    _note(outcome, [max((status.peak_rss_bytes for status in statuses.values()), default=0)])
-    if process.returncode or not all(map(job.draft.finished_rank, job.pending)):
-        outcome.error = _explain(job, statuses, process.returncode, outcome, log)
+    files.flush(job.draft.journal)  # opening it ends a network file system's stale view of it
+    if not outcome.error and (
+        process.returncode or not all(map(job.draft.finished_rank, job.pending))
+    ):
+        evidence = failures.Evidence(
+            process.returncode, log, statuses, watch.peaks, outcome.peak_rss_bytes
+        )
+        outcome.error = failures.explain(job, evidence)
     return outcome
 
 
-def _watch(job: Job, pid: int, outcome: Outcome, ended: threading.Event) -> None:
-    started = time.perf_counter()
+class _Watch:
+    def __init__(self, job: Job) -> None:
+        self.outcome = Outcome()
+        self.peaks: dict[int, int] = {}
+        self._job, self._started = job, time.monotonic()
+        self._statuses: dict[int, Status] = {}
+        self._heard = [self._started] * job.workers
+
+    def follow(self, process: subprocess.Popen[bytes]) -> None:
+        """Return when the process has ended, or when `outcome.error` says why it should."""
+        waiter = threading.Thread(target=process.wait, daemon=True)  # wakes us with no delay
+        waiter.start()
+        with _bar(self._job) as bar:
+            waiter.join(_SAMPLE_SECONDS)
+            while waiter.is_alive() and not self.outcome.error:
+                self._sample(process.pid)
+                self._listen()
+                self.outcome.error = self._timeout()
+                bar.update(sum(min(one.progress, 1) for one in self._statuses.values()) - bar.n)
+                waiter.join(_SAMPLE_SECONDS)
+
+    def note(self, sizes: list[int]) -> None:
+        outcome = self.outcome
+        outcome.peak_rss_bytes = max(outcome.peak_rss_bytes, sum(sizes))
+        outcome.peak_process_rss_bytes = max([outcome.peak_process_rss_bytes, *sizes])
+
+    def _sample(self, pid: int) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sizes = {member.pid: member.memory_info().rss for member in processes.tree(pid)}
+            self.note(list(sizes.values()))
+            self.peaks |= {pid: max(size, self.peaks.get(pid, 0)) for pid, size in sizes.items()}
+            moment = round(time.monotonic() - self._started, 2)
+            self.outcome.timeline.append((moment, sum(sizes.values())))
+
+    def _listen(self) -> None:
+        for rank, status in _statuses(self._job).items():
+            if status != self._statuses.get(rank):
+                self._statuses[rank] = status
+                self._heard[self._job.worker_of(rank)] = time.monotonic()
+
+    def _timeout(self) -> str | None:
+        job, now = self._job, time.monotonic()
+        working = failures.working(job, self._statuses)
+        if job.stage_timeout and now - self._started > job.stage_timeout:
+            return failures.overdue(job, working)
+        if not job.idle_timeout:
+            return None
+        silent = [r for r in working if now - self._heard[job.worker_of(r)] > job.idle_timeout]
+        if silent or now - max(self._heard) > job.idle_timeout:  # or all done, and none leaves
+            return failures.idle(job, silent)
+        return None
+
+
+def _bar(job: Job) -> "tqdm[NoReturn]":
     pause = 0.5 if sys.stderr.isatty() else 20  # a log file gets few redraws
-    with tqdm(
+    return tqdm(
         desc=job.stage.name,
         total=len(job.pending),
         bar_format=_BAR,
@@ -61,18 +114,7 @@ def _watch(job: Job, pid: int, outcome: Outcome, ended: threading.Event) -> None
         mininterval=pause,
         miniters=0,
         smoothing=0,
-    ) as bar:
-        while not ended.wait(_SAMPLE_SECONDS):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                sizes = [member.memory_info().rss for member in processes.tree(pid)]
-                _note(outcome, sizes)
-                outcome.timeline.append((round(time.perf_counter() - started, 2), sum(sizes)))
-            bar.update(sum(min(status.progress, 1) for status in _statuses(job).values()) - bar.n)
-
-
-def _note(outcome: Outcome, sizes: list[int]) -> None:
-    outcome.peak_rss_bytes = max(outcome.peak_rss_bytes, sum(sizes))
-    outcome.peak_process_rss_bytes = max([outcome.peak_process_rss_bytes, *sizes])
+    )
 
 
 def _thinned(samples: list[tuple[float, int]]) -> list[tuple[float, int]]:
@@ -83,22 +125,8 @@ def _thinned(samples: list[tuple[float, int]]) -> list[tuple[float, int]]:
 
 
 def _statuses(job: Job) -> dict[int, Status]:
-    paths = {rank: job.status_file(rank) for rank in job.pending}
-    return {rank: files.read_json(path, Status) for rank, path in paths.items() if path.exists()}
-
-
-def _explain(job: Job, statuses: dict[int, Status], code: int, outcome: Outcome, log: Path) -> str:
-    for rank, status in statuses.items():
-        if status.error:
-            return f"rank {rank}: {status.error}" if job.ranks else status.error
-    running = [str(rank) for rank in statuses if not job.draft.finished_rank(rank)]
-    who = f"Rank {' or '.join(running)}" if job.ranks and running else "The process"
-    output = processes.last_lines(log)
-    # Launchers differ in how they pass a rank's death on: as a status, or only in words.
-    if code in (-signal.SIGKILL, signal.SIGKILL, 128 + signal.SIGKILL) or "with Killed" in output:
-        return (
-            f"{who} was killed, as the kernel does when memory runs out. The stage had reached "
-            f"{format_size(outcome.peak_rss_bytes)}. Set memory.host below what the machine has "
-            "free and repeat the command: finished work is kept."
-        )
-    return f"{who} ended with status {code}:\n{output}"
+    statuses = {}
+    for rank in job.pending:
+        with contextlib.suppress(ShardwrightError, OSError):  # not written yet, or just replaced
+            statuses[rank] = files.read_json(job.status_file(rank), Status)
+    return statuses

@@ -2,23 +2,27 @@
 
 import logging
 import time
+import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Set
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardwright.pipelines import targets
+from shardwright.pipelines import hosts, targets
 from shardwright.pipelines.graph import Stage, Survey
+from shardwright.pipelines.hosts import Host
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.launchers import Launcher
 from shardwright.pipelines.records import RunRecord, StageRecord
 from shardwright.pipelines.store import Artifact, Slot, locked
-from shardwright.pipelines.system import files, processes, resources
+from shardwright.pipelines.system import files, leftovers, locks
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class Runner:
     stages: Mapping[str, Stage]
     store: Path
@@ -34,6 +38,11 @@ class Runner:
     """Called once, with the stages still to do, if one of them is not cached. It may refuse."""
     artifacts: dict[str, Artifact] = field(default_factory=dict, init=False)
     _working: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self._claims = ExitStack()
+        self.close = weakref.finalize(self, self._claims.close)
+        """Let go of `artifacts`. Until then `store prune` leaves them alone."""
 
     def run(self) -> None:
         """Fill in `artifacts` and `record`. A stage that fails ends the run with its error."""
@@ -54,6 +63,8 @@ class Runner:
                 entry.seconds = round(time.perf_counter() - started, 3)
                 log.info("%s: %s in %.2f s", name, entry.status, entry.seconds)
             self.record.save(self.folder)
+        for lock in (self.store / hosts.LOCKS).glob("*"):
+            locks.clear(lock)
 
     def _recipe(self, stage: Stage) -> object:
         """The part of a stage's key that is known, and checked, before any stage runs."""
@@ -66,14 +77,13 @@ class Runner:
         if survey.skip:
             entry.status, entry.reason = "skipped", survey.skip
             return
-        inputs = {need: self.artifacts[need].digest for need in stage.needs}
-        key = files.value_digest([recipe, inputs, survey.identity, survey.ranks])
+        key = files.value_digest([recipe, self._digests(stage), survey.identity, survey.ranks])
         slot, forced = Slot.of(self.store, stage.name, key), stage.name in self.force
-        artifact = None if forced else slot.find()
-        if artifact is None:
-            if not self._working:
-                self._working = True
-                self.before_work(self._remaining())
+        self._claims.enter_context(locks.held(slot.users, "waiting for prune", shared=True))
+        if artifact := None if forced else slot.find():
+            slot.tidy()
+        else:
+            self._begin_work()
             with locked(slot.path, stage.name):
                 artifact = None if forced else slot.find()
                 artifact = artifact or self._make(stage, survey, slot, entry)
@@ -81,6 +91,12 @@ class Runner:
             entry.status = "cached"
         entry.metrics, entry.artifact, entry.digest = artifact.metrics, slot.path, artifact.digest
         self.artifacts[stage.name] = artifact
+
+    def _begin_work(self) -> None:
+        if not self._working:
+            self._working = True
+            leftovers.sweep()
+            self.before_work(self._remaining())
 
     def _survey(self, stage: Stage) -> Survey:
         if absent := [need for need in stage.needs if need not in self.artifacts]:
@@ -95,24 +111,39 @@ class Runner:
         if stage.name in self.force:
             slot.draft.discard()
         slot.draft.open()
-        job = self._job(stage, survey, slot)
-        if job.pending:
-            self._execute(job, entry)
-        results = [slot.draft.finished_rank(rank) for rank in range(job.ranks or 1)]
+        ranks = stage.ranks or survey.ranks
+        pending = tuple(rank for rank in range(ranks or 1) if not slot.draft.finished_rank(rank))
+        if pending:
+            places = self._places(ranks or 1, len(pending), survey)
+            job = self._job(stage, slot, ranks, pending, places)
+            with hosts.turn(self.store, places, stage.name, survey.alone):
+                self._execute(job, entry)
+        results = [slot.draft.finished_rank(rank) for rank in range(ranks or 1)]
         finished = [result for result in results if result]
         metrics = [result.metrics for result in finished]
         watched = {path: stamp for result in finished for path, stamp in result.watched.items()}
-        artifact = slot.commit({"ranks": metrics} if job.ranks else metrics[0], watched)
+        summary = {"ranks": metrics} if ranks else metrics[0]
+        artifact = slot.commit(summary, watched, self._digests(stage))
         entry.status = "ran"
         return artifact
 
-    def _job(self, stage: Stage, survey: Survey, slot: Slot) -> Job:
-        ranks = stage.ranks or survey.ranks
-        pending = tuple(rank for rank in range(ranks or 1) if not slot.draft.finished_rank(rank))
-        limits = [len(pending), self.launcher.most_at_once(), survey.most_at_once]
-        if survey.rank_bytes:
-            limits += [resources.cores(), max(1, self.memory // survey.rank_bytes)]
-        workers = max(1, min(limit for limit in limits if limit is not None))
+    def _places(self, ranks: int, pending: int, survey: Survey) -> dict[Host, int]:
+        available = [hosts.this_host(self.memory)]
+        if ranks > 1 and self.launcher.hosts():
+            from shardwright.pipelines import census
+
+            available = census.take(self.launcher, self.store, self.memory)
+        return hosts.place(available, min(pending, self.launcher.most_at_once() or pending), survey)
+
+    def _job(
+        self,
+        stage: Stage,
+        slot: Slot,
+        ranks: int | None,
+        pending: tuple[int, ...],
+        places: Mapping[Host, int],
+    ) -> Job:
+        names = tuple(host.name for host, count in places.items() for _ in range(count))
         return Job(
             stage,
             self._inputs(stage),
@@ -120,21 +151,24 @@ class Runner:
             self.search,
             ranks,
             pending,
-            workers,
-            threads=max(1, resources.cores() // workers),
-            memory=self.memory // workers,
+            names,
+            threads=max(1, min(host.cores // count for host, count in places.items())),
+            memory=min(host.memory // count for host, count in places.items()),
+            number_variable=self.launcher.numbering(Counter(names)),
+            idle_timeout=self.launcher.idle_timeout,
+            stage_timeout=self.launcher.stage_timeout,
         )
 
     def _execute(self, job: Job, entry: StageRecord) -> None:
         from shardwright.pipelines.monitor import supervise  # a cached run needs no tqdm
 
         files.write_json(job.file, job)
-        worker = "shardwright.pipelines.worker"
-        command = processes.python_command(worker, str(job.file), threads=job.threads)
-        if job.workers > 1:
-            command = self.launcher.wrap(command, job.workers)
-        stage_log = self.folder / f"{job.stage.name}.log"
-        outcome = supervise(job, command, stage_log)
+        stage_log, command = self.folder / f"{job.stage.name}.log", job.command()
+        try:
+            with self.launcher.wrap(command, Counter(job.hosts)) as launch:
+                outcome = supervise(job, launch, stage_log)
+        finally:
+            leftovers.sweep()  # of an engine that the stage had started
         entry.peak_rss_bytes = outcome.peak_rss_bytes
         entry.peak_process_rss_bytes = outcome.peak_process_rss_bytes
         entry.memory_timeline = outcome.timeline
@@ -143,7 +177,11 @@ class Runner:
                 job.draft.discard()
                 raise ShardwrightError(f"{changed} changed during the run. Repeat the command.")
         if outcome.error:
+            job.draft.tidy()
             raise ShardwrightError(f"{job.stage.name} failed: {outcome.error}\nLog: {stage_log}")
+
+    def _digests(self, stage: Stage) -> dict[str, str]:
+        return {need: self.artifacts[need].digest for need in stage.needs}
 
     def _inputs(self, stage: Stage) -> dict[str, Artifact]:
         return {need: self.artifacts[need] for need in stage.needs}

@@ -1,19 +1,15 @@
 """The store: artifacts by stage and key, each written aside and renamed into place."""
 
-import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from shardwright.pipelines.draft import Draft
-from shardwright.pipelines.system import files
+from shardwright.pipelines.system import files, locks
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.files import FileRecord
-
-log = logging.getLogger(__name__)
 
 MANIFEST = "artifact.json"
 
@@ -25,6 +21,8 @@ class Manifest:
     metrics: dict[str, Any]
     watched: dict[str, str]
     """Stamps of the files outside the store that this artifact stands for, by path."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The digests of the artifacts that it was made from, by stage."""
 
 
 @dataclass(frozen=True)
@@ -63,40 +61,52 @@ class Slot:
     def draft(self) -> Draft:
         return Draft(self.path.with_suffix(".draft"))
 
+    @property
+    def users(self) -> Path:
+        """The lock that every run shares for as long as it may read this slot."""
+        return self.path.with_suffix(".use")
+
+    @property
+    def maker(self) -> Path:
+        """The lock of the one run that may write it."""
+        return self.path.with_suffix(".lock")
+
+    def read(self) -> Artifact:
+        """The artifact as its manifest describes it. Its files are not looked at."""
+        manifest = files.read_manifest(self.path / MANIFEST, Manifest)
+        if name := files.outside(manifest.files):
+            raise ShardwrightError(f"{self.path / MANIFEST} points outside its folder ({name}).")
+        return Artifact(self.path, manifest)
+
     def find(self) -> Artifact | None:
         """The artifact, if it is there, undamaged and not stale."""
         try:
-            artifact = Artifact(self.path, files.read_json(self.path / MANIFEST, Manifest))
-        except ShardwrightError:
+            artifact = self.read()
+            unsound = files.damaged(self.path, artifact.manifest.files) or artifact.changed_source()
+        except (ShardwrightError, FileNotFoundError):  # another run may be replacing it
             return None
-        unsound = files.damaged(self.path, artifact.manifest.files) or artifact.changed_source()
         return None if unsound else artifact
 
-    def commit(self, metrics: dict[str, Any], watched: dict[str, str]) -> Artifact:
+    def commit(
+        self, metrics: dict[str, Any], watched: dict[str, str], inputs: dict[str, str]
+    ) -> Artifact:
         draft = self.draft
-        manifest = Manifest(1, draft.finished_files(), metrics, watched)
-        files.write_json(draft.files / MANIFEST, manifest)
-        files.flush(draft.files / MANIFEST)
+        manifest = Manifest(1, draft.finished_files(), metrics, watched, inputs)
+        files.write_manifest(draft.files / MANIFEST, manifest)
         for folder in {(draft.files / name).parent for name in [*manifest.files, MANIFEST]}:
             files.flush(folder)
         files.replace_folder(draft.files, self.path, trash=draft.scratch / "replaced")
         shutil.rmtree(draft.path)
         return Artifact(self.path, manifest)
 
+    def tidy(self) -> None:
+        """Beside a finished artifact, clear the lock and the draft of a run that was killed."""
+        if self.maker.exists() or self.draft.path.exists():
+            with locks.attempt(self.maker) as abandoned:
+                if abandoned:
+                    self.draft.discard()
 
-@contextmanager
-def locked(path: Path, what: str) -> Iterator[None]:
-    """Hold a name in the store. The kernel releases the lock if the process dies."""
-    import filelock  # slow to import, and only the parent locks
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=1)
-    except filelock.Timeout:
-        log.warning("%s: waiting for another run", what)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def locked(path: Path, what: str) -> AbstractContextManager[None]:
+    """Hold a name in the store."""
+    return locks.held(path.with_suffix(".lock"), f"{what}: waiting for another run")

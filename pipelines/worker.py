@@ -1,5 +1,6 @@
 """The process that runs a stage: `python -m shardwright.pipelines.worker JOB.json`."""
 
+import contextlib
 import json
 import logging
 import os
@@ -8,35 +9,38 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from shardwright.pipelines import targets
+from shardwright.pipelines import pulse, targets
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.job import Job, Status
 from shardwright.pipelines.system import files, mpi
-from shardwright.pipelines.system.errors import ShardwrightError, describe
+from shardwright.pipelines.system.errors import Killed, ShardwrightError, describe
 from shardwright.pipelines.system.processes import become_worker
 
 
 def main(job: Job) -> None:
     rank = job.pending[0]
     try:
-        world = mpi.join(job.workers) if job.workers > 1 else None
-        for rank in job.pending[world.rank if world else 0 :: job.workers]:
-            run_rank(job, rank)
-        if world:
-            mpi.leave(world)
+        with job.draft.writing(), mpi.membership(job.workers, job.number_variable) as number:
+            for rank in job.share(number):
+                run_rank(job, rank)
     except BaseException as error:
-        traceback.print_exc()
-        files.write_json(job.status_file(rank), Status(error=describe(error)))
-        os._exit(1)  # leaving without MPI_Finalize makes the launcher end the other ranks
+        try:
+            killed = error.who if isinstance(error, Killed) else None
+            with contextlib.suppress(OSError):  # the log is on a disk that may be full
+                traceback.print_exc()
+            files.write_json(job.status_file(rank), Status(error=describe(error), killed=killed))
+        finally:
+            os._exit(1)
 
 
 def run_rank(job: Job, rank: int) -> None:
     label = f"{job.stage.name}[{rank}]" if job.ranks else job.stage.name
     logging.basicConfig(format=f"%(asctime)s {label} %(levelname)s %(message)s", force=True)
     logging.getLogger().setLevel(logging.INFO)
-    function = targets.load(job.stage.target, job.search)
     context = Context(job, rank)
-    context.finish(_as_metrics(function(context, **job.stage.settings)))
+    with pulse.while_busy(context.report, job.idle_timeout):
+        function = targets.load(job.stage.target, job.search)
+        context.finish(_as_metrics(function(context, **job.stage.settings)))
 
 
 def _as_metrics(result: object) -> dict[str, Any]:

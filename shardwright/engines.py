@@ -94,8 +94,7 @@ class Contents:
             name: files.link_or_copy(self.origins[name], folder / name, record)
             for name, record in self.manifest.files.items()
         }
-        files.write_json(folder / MANIFEST, replace(self.manifest, files=records))
-        files.flush(folder / MANIFEST)
+        files.write_manifest(folder / MANIFEST, replace(self.manifest, files=records))
         return folder
 
     def publish(self, output: Path) -> None:
@@ -105,7 +104,12 @@ class Contents:
         shutil.rmtree(staging, ignore_errors=True)  # what a killed run left
         if not self._is_at(output):
             check_replaceable(output)
-            files.replace_folder(self.write(staging / "new"), output, trash=staging / "old")
+            try:
+                new = self.write(staging / "new")
+            except OSError:
+                shutil.rmtree(staging, ignore_errors=True)  # a full disk gets its space back
+                raise
+            files.replace_folder(new, output, trash=staging / "old")
             staging.rmdir()
 
     def _is_at(self, output: Path) -> bool:
@@ -124,16 +128,17 @@ def read_manifest(folder: Path) -> Manifest:
         raise ShardwrightError(
             f"{folder} is not an engine: it has no {MANIFEST}. Build one with `output={folder}`."
         )
-    return files.read_json(folder / MANIFEST, Manifest)
+    try:
+        return files.read_manifest(folder / MANIFEST, Manifest)
+    except ShardwrightError as error:
+        raise ShardwrightError(f"{error} Delete the engine's folder and build it again.") from None
 
 
 def open_manifest(folder: Path) -> Manifest:
     """The manifest of an engine whose files are all as they were built."""
     manifest = read_manifest(folder)
-    if outside := [
-        name for name in manifest.files if name.startswith("/") or ".." in Path(name).parts
-    ]:
-        raise ShardwrightError(f"{folder / MANIFEST} points outside its folder ({outside[0]}).")
+    if name := files.outside(manifest.files):
+        raise ShardwrightError(f"{folder / MANIFEST} points outside its folder ({name}).")
     if name := files.damaged(folder, manifest.files):
         raise ShardwrightError(f"{folder / name} is missing or damaged. Build the engine again.")
     return manifest

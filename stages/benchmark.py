@@ -27,7 +27,7 @@ def survey(inputs: artifacts.Inputs, memory: int, device: str, sweep: dict[str, 
         return Survey(
             skip="the whole engine does not fit in this machine's memory, or in memory.host"
         )
-    return Survey(identity=[hardware.machine(device), metadata.version("shardwright")])
+    return Survey(identity=[hardware.machine(device), metadata.version("shardwright")], alone=True)
 
 
 def run(context: Context, device: str, sweep: dict[str, Any]) -> dict[str, Any]:

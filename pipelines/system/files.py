@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +16,10 @@ from shardwright.pipelines.system.errors import ShardwrightError
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 100 << 20
+MAX_HEADER_BYTES = 16 << 20
+MAX_JSON_DEPTH = 64
+
+_SEAL = "checksum"
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,8 @@ class FileRecord:
         return cls(file_digest(path), status.st_size, status.st_mtime_ns, status.st_ino)
 
     def matches(self, path: Path) -> bool:
-        if not path.is_file() or (status := path.stat()).st_size != self.size:
+        # Path.is_file raises on a name that is too long, which a damaged manifest can hold.
+        if not os.path.isfile(path) or (status := path.stat()).st_size != self.size:  # noqa: PTH113
             return False
         untouched = (status.st_mtime_ns, status.st_ino) == (self.mtime_ns, self.inode)
         return untouched or file_digest(path) == self.digest
@@ -42,6 +47,11 @@ class FileRecord:
 def damaged(folder: Path, records: Mapping[str, FileRecord]) -> str | None:
     """The name of the first file that is missing or differs from its record."""
     return next((name for name, kept in records.items() if not kept.matches(folder / name)), None)
+
+
+def outside(names: Iterable[str]) -> str | None:
+    """The first name that leads out of the folder that it is relative to."""
+    return next((name for name in names if name.startswith("/") or ".." in Path(name).parts), None)
 
 
 def file_digest(path: Path) -> str:
@@ -58,7 +68,7 @@ def value_digest(value: object) -> str:
 
 def stamp(path: Path) -> str:
     """Identify a file that is too large to hash by its size, mtime and ctime."""
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110
         return "missing"
     status = path.stat()
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
@@ -113,23 +123,59 @@ def read_text(path: Path, limit: int) -> str:
         ) from None
 
 
-def read_json(path: Path, kind: type[T]) -> T:
+def read_json(path: Path, kind: type[T], limit: int = MAX_JSON_BYTES) -> T:
     """Read a JSON file and check it against a type."""
-    return parse_json(read_text(path, MAX_JSON_BYTES), kind, str(path))
+    return parse_json(read_text(path, limit), kind, str(path))
 
 
 def parse_json(text: str | bytes, kind: type[T], where: str) -> T:
     try:
-        return msgspec.json.decode(text, type=kind, dec_hook=_decode_path)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        value = msgspec.json.decode(text, type=kind, dec_hook=_decode_path)
+        _check_depth(value)
+    except RecursionError:
+        raise ShardwrightError(
+            f"{where} cannot be read: it is nested past the limit of {MAX_JSON_DEPTH} levels."
+        ) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise ShardwrightError(f"{where} cannot be read: {error}.") from None
+    return value
 
 
 def write_json(path: Path, value: object) -> None:
     """Write JSON so that a reader sees the old file or the new one, never a part."""
     aside = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    aside.write_bytes(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)) + b"\n")
-    aside.replace(path)
+    try:
+        aside.write_bytes(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)) + b"\n")
+        aside.replace(path)
+    except BaseException:
+        aside.unlink(missing_ok=True)
+        raise
+
+
+def write_manifest(path: Path, manifest: object) -> None:
+    """Write a dataclass to the disk as JSON, with a checksum of its values."""
+    values = msgspec.json.decode(msgspec.json.encode(manifest, enc_hook=str))
+    write_json(path, values | {_SEAL: value_digest(values)})
+    flush(path)
+
+
+def read_manifest(path: Path, kind: type[T]) -> T:
+    """The checksum is optional: the first manifests of format 1 have none."""
+    text = read_text(path, MAX_JSON_BYTES)
+    manifest, values = parse_json(text, kind, str(path)), parse_json(text, dict, str(path))
+    if _SEAL in values and values.pop(_SEAL) != value_digest(values):
+        raise ShardwrightError(f"{path} has been altered: it does not match its checksum.")
+    return manifest
+
+
+def _check_depth(value: object) -> None:
+    """Whatever walks a value later would overflow the stack on one that only just parsed."""
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        if not (nested := [item for item in level if isinstance(item, (dict, list))]):
+            return
+        level = [x for item in nested for x in (item.values() if isinstance(item, dict) else item)]
+    raise RecursionError
 
 
 def _decode_path(kind: type, value: Any) -> Any:

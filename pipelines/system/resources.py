@@ -1,7 +1,9 @@
 """How much memory and how many cores this process may use."""
 
+import math
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +22,8 @@ def parse_size(size: str | int) -> int:
 
 
 def format_size(size: float) -> str:
+    if 0 < size < 1e6:
+        return f"{math.ceil(size / 1e3)} kB"
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
@@ -34,7 +38,11 @@ def cores() -> int:
 
 def available_memory() -> int:
     """What the host has free, or less where a cgroup limit leaves less."""
-    free = psutil.virtual_memory().available
+    return int(min([psutil.virtual_memory().available, *(left for _, left in cgroup_memory())]))
+
+
+def cgroup_memory() -> Iterator[tuple[int, int]]:
+    """Each cgroup limit on this process, and what is left of it."""
     for controller, name, resident in (
         ("", "memory.max", "anon"),
         ("memory", "memory.limit_in_bytes", "total_rss"),
@@ -43,8 +51,15 @@ def available_memory() -> int:
             if (limit := file.read_text().strip()) != "max":
                 lines = file.with_name("memory.stat").read_text().splitlines()
                 used = dict(line.split() for line in lines).get(resident, 0)
-                free = min(free, int(limit) - int(used))
-    return int(free)
+                yield int(limit), int(limit) - int(used)
+
+
+def existing_parent(path: Path) -> Path:
+    return next(level for level in (path, *path.parents) if level.exists())
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(existing_parent(path)).free
 
 
 def peak_rss() -> int:

@@ -28,6 +28,7 @@ _TEXT_KEYS = (
     "model.source",
     "model.revision",
     "validate.text",
+    "launcher.hostfile",
     "store",
     "output",
     "hydra.run.dir",
