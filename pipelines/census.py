@@ -34,10 +34,8 @@ def rehearse(launcher: Launcher) -> None:
 
 
 def take(launcher: Launcher, store: Path, budget: int) -> list[Host]:
-    """The launcher's hosts as they are now, each with `budget` at most. Empty if it has none."""
-    if not (slots := launcher.hosts()):
-        return []
-    token = lock_of(store, platform.node()).with_suffix(".census")
+    """The launcher's hosts as they are now, each with `budget` at most."""
+    slots, token = launcher.hosts(), lock_of(store, platform.node()).with_suffix(".census")
     with locks.held(token, "waiting for another run", shared=True):
         answers = _ask(launcher, dict.fromkeys(slots, 1), token)
     return [

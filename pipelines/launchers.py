@@ -43,9 +43,14 @@ class Launcher:
         """The launcher's own limit on ranks that run together, on all hosts."""
         return self.workers
 
+    @property
+    def has_hosts(self) -> bool:
+        """Whether rank stages go to `hosts`. If not, they stay here."""
+        return False
+
     def hosts(self) -> dict[str, int | None]:
-        """The hosts for rank stages, each with the most ranks that it may run. Empty for here."""
-        return {}
+        """Each with the most ranks that it may run, if that is stated."""
+        raise NotImplementedError
 
     def numbering(self, copies: Mapping[str, int]) -> str | None:
         """The environment variable that numbers such a job's processes. Without one, MPI does."""
@@ -79,8 +84,12 @@ class Mpi(Launcher):
     hostfile: str | None = None
     options: Sequence[str] = ()
 
+    @property
+    def has_hosts(self) -> bool:
+        return self.hostfile is not None
+
     def hosts(self) -> dict[str, int | None]:
-        return read_hostfile(Path(self.hostfile).expanduser()) if self.hostfile else {}
+        return read_hostfile(Path(str(self.hostfile)).expanduser())
 
     def spread(self, command: Command, copies: Mapping[str, int]) -> Command:
         return mpi.spread(command, copies, [str(option) for option in self.options])
@@ -91,6 +100,10 @@ class Slurm(Launcher):
     """The nodes of the allocation that the command runs in. Ranks start by srun, with no MPI."""
 
     options: Sequence[str] = ()
+
+    @property
+    def has_hosts(self) -> bool:
+        return True
 
     def numbering(self, copies: Mapping[str, int]) -> str | None:
         return None if HERE in copies else "SLURM_PROCID"

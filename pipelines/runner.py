@@ -16,10 +16,12 @@ from shardwright.pipelines.job import Job
 from shardwright.pipelines.launchers import Launcher
 from shardwright.pipelines.records import RunRecord, StageRecord
 from shardwright.pipelines.store import Artifact, Slot, locked
-from shardwright.pipelines.system import files, leftovers, locks
+from shardwright.pipelines.system import files, leftovers, locks, resources
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 
 log = logging.getLogger(__name__)
+
+_TRIAL_BYTES = 112_000_000  # two small MPI ranks. With less, stages run their ranks in turn.
 
 
 @dataclass(eq=False)
@@ -38,6 +40,7 @@ class Runner:
     """Called once, with the stages still to do, if one of them is not cached. It may refuse."""
     artifacts: dict[str, Artifact] = field(default_factory=dict, init=False)
     _working: bool = field(default=False, init=False)
+    _mpi_works: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         self._claims = ExitStack()
@@ -65,6 +68,22 @@ class Runner:
             self.record.save(self.folder)
         for lock in (self.store / hosts.LOCKS).glob("*"):
             locks.clear(lock)
+
+    def prove_launcher(self) -> None:
+        """Refuse now if a rank stage could not start the processes that it will want."""
+        if self._other_hosts():
+            return
+        most = min(self.launcher.most_at_once() or 2, resources.cores())
+        if most > 1 and self.memory >= _TRIAL_BYTES:
+            self.prove_local_mpi()
+
+    def prove_local_mpi(self) -> None:
+        """Refuse now if this host cannot run an MPI job."""
+        from shardwright.pipelines import census
+
+        if not self._mpi_works:
+            census.rehearse(self.launcher)
+            self._mpi_works = True
 
     def _recipe(self, stage: Stage) -> object:
         """The part of a stage's key that is known, and checked, before any stage runs."""
@@ -96,7 +115,9 @@ class Runner:
         if not self._working:
             self._working = True
             leftovers.sweep()
-            self.before_work(self._remaining())
+            self.before_work(remaining := self._remaining())
+            if any((self.stages[name].ranks or 1) > 1 for name in remaining[1:]):
+                self.prove_launcher()
 
     def _survey(self, stage: Stage) -> Survey:
         if absent := [need for need in stage.needs if need not in self.artifacts]:
@@ -128,12 +149,15 @@ class Runner:
         return artifact
 
     def _places(self, ranks: int, pending: int, survey: Survey) -> dict[Host, int]:
-        available = [hosts.this_host(self.memory)]
-        if ranks > 1 and self.launcher.hosts():
-            from shardwright.pipelines import census
-
-            available = census.take(self.launcher, self.store, self.memory)
+        available = (self._other_hosts() if ranks > 1 else []) or [hosts.this_host(self.memory)]
         return hosts.place(available, min(pending, self.launcher.most_at_once() or pending), survey)
+
+    def _other_hosts(self) -> list[Host]:
+        if not self.launcher.has_hosts:
+            return []
+        from shardwright.pipelines import census
+
+        return census.take(self.launcher, self.store, self.memory)
 
     def _job(
         self,

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
+import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
@@ -79,6 +80,13 @@ def prepare(words: list[str], sweeping: bool) -> Invocation:
     with hydra_errors():
         ConfigStore.instance().store(CONFIG_NAME, _with_defaults(recipe))
     return Invocation(overrides, (*([path.resolve().parent] if path else []), Path.cwd()))
+
+
+def compose(words: list[str]) -> dict[str, Any]:
+    """The checked config that some words stand for, outside a run."""
+    invocation = prepare(words, sweeping=False)
+    with hydra_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return resolve(hydra.compose(CONFIG_NAME, invocation.overrides))
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
