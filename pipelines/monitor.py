@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from shardwright.pipelines import failures
 from shardwright.pipelines.job import Job, Status
+from shardwright.pipelines.launchers import HERE
 from shardwright.pipelines.system import files, processes
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.processes import Command
@@ -37,7 +39,8 @@ def supervise(job: Job, command: Command, log: Path) -> Outcome:
     with processes.running(command, log) as process:
         watch.follow(process)
     outcome, statuses = watch.outcome, _statuses(job)
-    watch.note([max((status.peak_rss_bytes for status in statuses.values()), default=0)])
+    for sizes in _own_peaks(job, statuses):
+        watch.note(sizes)
     outcome.timeline = _thinned(outcome.timeline)
     files.flush(job.draft.journal)  # opening it ends a network file system's stale view of it
     if not outcome.error and (
@@ -101,6 +104,17 @@ class _Watch:
         if silent or now - max(self._heard) > job.idle_timeout:  # or all done, and none leaves
             return failures.idle(job, silent)
         return None
+
+
+def _own_peaks(job: Job, statuses: dict[int, Status]) -> Iterator[list[int]]:
+    """What the processes report, host by host. On this one, their sum has been sampled."""
+    peaks = [
+        max((statuses[rank].peak_rss_bytes for rank in job.share(n) if rank in statuses), default=0)
+        for n in range(job.workers)
+    ]
+    for host in set(job.hosts):
+        sizes = [peak for peak, own in zip(peaks, job.hosts, strict=True) if own == host]
+        yield [max(sizes)] if host == HERE else sizes
 
 
 def _bar(job: Job) -> "tqdm[NoReturn]":

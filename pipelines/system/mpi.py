@@ -133,7 +133,8 @@ def membership(size: int, variable: str | None) -> Iterator[int]:
     if variable or size == 1:
         yield int(os.environ[variable]) if variable else 0
     else:
-        world = join(size)
+        with leftovers.private_folder():  # after a death in here, this host's next job clears up
+            world = join(size)
         yield world.rank
         _leave(world)  # not after an error: leaving without it makes the launcher end the others
 
