@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
@@ -13,9 +14,10 @@ import msgspec
 
 from shardwright.checkpoints.stored import Stored, unreadable
 from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.files import MAX_JSON_BYTES
+from shardwright.pipelines.system.files import MAX_HEADER_BYTES
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_MAX_OPCODES = 2_000_000  # a tensor takes about 30
 _STORAGES = {
     "FloatStorage": ("float32", 4),
     "HalfStorage": ("float16", 2),
@@ -49,7 +51,7 @@ class _Locator(pickle.Unpickler):
     """Answers the few names that a state dict uses with descriptions, and refuses all others."""
 
     def __init__(self, data: IO[bytes], path: Path) -> None:
-        super().__init__(data)
+        super().__init__(io.BytesIO(_next_pickle(data)))
         self.path = path
         self.storages: dict[str, _Storage] = {}
 
@@ -74,6 +76,18 @@ class _Locator(pickle.Unpickler):
         _, (dtype, item_bytes), key, *_ = identifier
         storage = _Storage(*msgspec.convert((key, dtype, item_bytes), tuple[str, str, int]))
         return self.storages.setdefault(key, storage)
+
+
+def _next_pickle(file: IO[bytes]) -> bytes:
+    """The unpickler allocates whatever a length or a memo's index says, so check those first."""
+    start, data = file.tell(), io.BytesIO(file.read(MAX_HEADER_BYTES))
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
+        if count > _MAX_OPCODES:
+            raise ValueError(f"its index is past the limit of {_MAX_OPCODES:,} steps")
+        if opcode.name.endswith("PUT") and int(argument or 0) > count:
+            raise ValueError("its memo is damaged")
+    file.seek(start + data.tell())
+    return data.getvalue()[: data.tell()]
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -112,7 +126,7 @@ def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, dict[str, range]]:
             file.seek(member.header_offset + 26)  # the lengths of the name and the extra field
             start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
             extents[name.removeprefix("data/")] = range(start, start + member.file_size)
-    index = archive.open(members["data.pkl"]).read(MAX_JSON_BYTES)
+    index = archive.open(members["data.pkl"]).read(MAX_HEADER_BYTES)
     return _Locator(io.BytesIO(index), path).load(), extents
 
 

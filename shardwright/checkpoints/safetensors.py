@@ -11,7 +11,7 @@ import msgspec
 
 from shardwright.checkpoints.stored import Stored, unreadable
 from shardwright.models.tensors import ITEM_BYTES
-from shardwright.pipelines.system.files import MAX_JSON_BYTES
+from shardwright.pipelines.system.files import MAX_HEADER_BYTES
 
 if TYPE_CHECKING:
     from shardwright.checkpoints.floats import Array
@@ -26,13 +26,13 @@ _DTYPES = {
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
 _WRITE_BEHIND_BYTES = 16 << 20
-_Natural = Annotated[int, msgspec.Meta(ge=0)]
+_Natural = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
 @dataclass(frozen=True)
 class _Entry:
     dtype: str
-    shape: tuple[_Natural, ...]
+    shape: Annotated[tuple[_Natural, ...], msgspec.Meta(max_length=16)]
     data_offsets: tuple[_Natural, _Natural]
 
 
@@ -54,8 +54,10 @@ def read_header(path: Path) -> dict[str, Stored]:
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, MAX_JSON_BYTES):
+        if length > size - 8:
             raise unreadable(path, "it is truncated, or not a safetensors file")
+        if length > MAX_HEADER_BYTES:
+            raise unreadable(path, f"its header is past the limit of {MAX_HEADER_BYTES >> 20} MiB")
         try:
             header = msgspec.json.decode(file.read(length), type=dict[str, object])
             header.pop("__metadata__", None)

@@ -96,7 +96,7 @@ def _weights(single: str, names: Collection[str], folder: Path) -> tuple[str, ..
 def _numbered_sets(single: str, names: Collection[str]) -> list[tuple[str, ...]]:
     """For each shard layout that some file belongs to, all the names that it should have."""
     stem, suffix = single.split(".")
-    matches = (re.fullmatch(rf"{stem}[-_](\d+)-of-(\d{{1,6}})\.{suffix}", name) for name in names)
+    matches = (re.fullmatch(rf"{stem}[-_](\d+)-of-(0*\d{{1,4}})\.{suffix}", name) for name in names)
     layouts = {(match[0][len(stem)], len(match[1]), match[2]) for match in matches if match}
     return [
         tuple(f"{stem}{mark}{n:0{width}}-of-{total}.{suffix}" for n in range(1, int(total) + 1))

@@ -132,6 +132,7 @@ def _find_recipe(word: str) -> Path:
 def _read_recipe(path: Path) -> dict[str, Any]:
     text = files.read_text(path, _MAX_RECIPE_BYTES)
     try:
+        _count(text, path)
         _measure(yaml.compose(text, yaml.SafeLoader), path)
         with hydra_errors():
             recipe = OmegaConf.to_container(OmegaConf.create(text))
@@ -139,6 +140,22 @@ def _read_recipe(path: Path) -> dict[str, Any]:
         cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise ShardwrightError(f"{path} is not valid YAML: {cause}") from None
     return cast(dict[str, Any], recipe)
+
+
+def _count(text: str, path: Path) -> None:
+    """Stop at the limits, without parsing the rest."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if count > 3 * _MAX_RECIPE_NODES or depth > _MAX_RECIPE_DEPTH:  # a key, a start and an end
+            raise _past_the_limit(path)
+
+
+def _past_the_limit(path: Path) -> ShardwrightError:
+    return ShardwrightError(
+        f"{path} is past the limit of {_MAX_RECIPE_NODES:,} values or {_MAX_RECIPE_DEPTH} levels."
+    )
 
 
 def _measure(root: yaml.Node | None, path: Path) -> None:
@@ -156,9 +173,7 @@ def _measure(root: yaml.Node | None, path: Path) -> None:
             ]
         ):
             return
-    raise ShardwrightError(
-        f"{path} is past the limit of {_MAX_RECIPE_NODES:,} values or {_MAX_RECIPE_DEPTH} levels."
-    )
+    raise _past_the_limit(path)
 
 
 def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,9 @@ from shardwright.pipelines.system.errors import ShardwrightError
 
 CONFIG, PARAMS = "config.json", "params.json"
 
+MAX_HEAD_DIM = 1 << 14
+_MAX_CONFIG_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class Corrections:
@@ -22,7 +25,7 @@ class Corrections:
 
 
 def load_config(path: Path) -> Config:
-    config: Config = files.read_json(path, Config)
+    config: Config = files.read_json(path, Config, _MAX_CONFIG_BYTES)
     if path.name == PARAMS:
         params = config["model"] if isinstance(config.get("model"), dict) else config
         return {**params, "model_type": meta.MODEL_TYPE}
@@ -59,7 +62,7 @@ def model_spec(
             "Use the float checkpoint that it was made from, with `quantize=`."
         )
     spec = family.spec(config)
-    if spec.heads % spec.kv_heads or spec.head_dim < 1:
+    if spec.heads % spec.kv_heads or not 1 <= spec.head_dim <= MAX_HEAD_DIM:
         raise ShardwrightError(
             f"The model's config is not valid: a width of {spec.hidden} with {spec.heads} heads "
             f"and {spec.kv_heads} KV heads."

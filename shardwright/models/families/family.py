@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
 
@@ -98,14 +98,30 @@ def qkv_widths(spec: ModelSpec, repeats: int = 1) -> dict[str, int]:
 class _RopeKeys:
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     original_max_position_embeddings: int | None = None
+
+
+_Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
+
+
+@dataclass(frozen=True)
+class _RopeBounds:
+    """Far from any real model's values, and short of those where the frequencies overflow."""
+
+    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e18)]
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(ge=2, le=1 << 24)]
+    factor: _Factor = 1.0
+    beta_fast: _Factor = 1.0
+    beta_slow: _Factor = 1.0
+    short_factor: tuple[_Factor, ...] = ()
+    long_factor: tuple[_Factor, ...] = ()
 
 
 @dataclass(frozen=True)
 class _YarnKeys:
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
+    mscale: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
+    mscale_all_dim: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
 
 
 def read_rope(config: Config, head_dim: int, context: int) -> Rope:
@@ -127,6 +143,7 @@ def read_rope(config: Config, head_dim: int, context: int) -> Rope:
         "rope_theta": keys.rope_theta,
         "original_max_position_embeddings": context if kind == "dynamic" else trained or context,
     }
+    read_config(fields, _RopeBounds)
     rope = read_config(fields, Rope)
     if kind in ("yarn", "longrope"):
         fields.setdefault("factor", context / rope.original_max_position_embeddings)

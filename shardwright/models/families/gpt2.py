@@ -32,7 +32,7 @@ class _Keys:
 def _spec(config: Config) -> ModelSpec:
     keys = read_config(config, _Keys)
     head_dim = keys.n_embd // keys.n_head
-    scale = head_dim**-0.5 if keys.scale_attn_weights else 1.0
+    scale = head_dim**-0.5 if keys.scale_attn_weights and head_dim else 1.0
     by_depth = keys.scale_attn_by_inverse_layer_idx
     return ModelSpec(
         family="gpt2",
