@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
+import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
@@ -29,6 +30,7 @@ _TEXT_KEYS = (
     "model.revision",
     "quantize.calibration",
     "validate.text",
+    "launcher.hostfile",
     "store",
     "output",
     "hydra.run.dir",
@@ -81,6 +83,13 @@ def prepare(words: list[str], sweeping: bool) -> Invocation:
     return Invocation(overrides, (*([path.resolve().parent] if path else []), Path.cwd()))
 
 
+def compose(words: list[str]) -> dict[str, Any]:
+    """The checked config that some words stand for, outside a run."""
+    invocation = prepare(words, sweeping=False)
+    with hydra_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return resolve(hydra.compose(CONFIG_NAME, invocation.overrides))
+
+
 def resolve(config: DictConfig) -> dict[str, Any]:
     """The composed config as plain data, checked against the schema."""
     with hydra_errors():
@@ -124,6 +133,7 @@ def _find_recipe(word: str) -> Path:
 def _read_recipe(path: Path) -> dict[str, Any]:
     text = files.read_text(path, _MAX_RECIPE_BYTES)
     try:
+        _count(text, path)
         _measure(yaml.compose(text, yaml.SafeLoader), path)
         with hydra_errors():
             recipe = OmegaConf.to_container(OmegaConf.create(text))
@@ -131,6 +141,22 @@ def _read_recipe(path: Path) -> dict[str, Any]:
         cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise ShardwrightError(f"{path} is not valid YAML: {cause}") from None
     return cast(dict[str, Any], recipe)
+
+
+def _count(text: str, path: Path) -> None:
+    """Stop at the limits, without parsing the rest."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if count > 3 * _MAX_RECIPE_NODES or depth > _MAX_RECIPE_DEPTH:  # a key, a start and an end
+            raise _past_the_limit(path)
+
+
+def _past_the_limit(path: Path) -> ShardwrightError:
+    return ShardwrightError(
+        f"{path} is past the limit of {_MAX_RECIPE_NODES:,} values or {_MAX_RECIPE_DEPTH} levels."
+    )
 
 
 def _measure(root: yaml.Node | None, path: Path) -> None:
@@ -148,9 +174,7 @@ def _measure(root: yaml.Node | None, path: Path) -> None:
             ]
         ):
             return
-    raise ShardwrightError(
-        f"{path} is past the limit of {_MAX_RECIPE_NODES:,} values or {_MAX_RECIPE_DEPTH} levels."
-    )
+    raise _past_the_limit(path)
 
 
 def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,9 @@ from shardwright.pipelines.system.errors import ShardwrightError
 
 CONFIG, PARAMS = "config.json", "params.json"
 
+MAX_HEAD_DIM = 1 << 14
+_MAX_CONFIG_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class Corrections:
@@ -23,7 +26,7 @@ class Corrections:
 
 
 def load_config(path: Path) -> Config:
-    config: Config = files.read_json(path, Config)
+    config: Config = files.read_json(path, Config, _MAX_CONFIG_BYTES)
     if path.name == PARAMS:
         params = config["model"] if isinstance(config.get("model"), dict) else config
         return {**params, "model_type": meta.MODEL_TYPE}
@@ -54,7 +57,7 @@ def model_spec(
     """The spec of a corrected config. What the tensors hold outranks what the config says."""
     family = family_of(config)
     spec = family.spec(config)
-    if spec.heads % spec.kv_heads or spec.head_dim < 1:
+    if spec.heads % spec.kv_heads or not 1 <= spec.head_dim <= MAX_HEAD_DIM:
         raise ShardwrightError(
             f"The model's config is not valid: a width of {spec.hidden} with {spec.heads} heads "
             f"and {spec.kv_heads} KV heads."
