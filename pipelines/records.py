@@ -58,6 +58,7 @@ class RunRecord:
     status: Literal["ok", "failed", "running"] = "running"
     error: str | None = None
     engine: Path | None = None
+    export: Path | None = None
     stages: dict[str, StageRecord] = field(default_factory=dict)
     started: str | None = None
     origin: Origin = field(default_factory=Origin)

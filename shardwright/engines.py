@@ -1,7 +1,6 @@
-"""An engine's folder: its manifest, and how it is put together, published and checked."""
+"""An engine's folder: its manifest, and how it is put together and checked."""
 
 import math
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -98,22 +97,7 @@ class Contents:
         files.write_manifest(folder / MANIFEST, replace(self.manifest, files=records))
         return folder
 
-    def publish(self, output: Path) -> None:
-        """Make `output` this engine, in one step. An identical one is left alone."""
-        output = output.resolve()
-        staging = output.with_name(f".{output.name}.shardwright")
-        shutil.rmtree(staging, ignore_errors=True)  # what a killed run left
-        if not self._is_at(output):
-            check_replaceable(output)
-            try:
-                new = self.write(staging / "new")
-            except OSError:
-                shutil.rmtree(staging, ignore_errors=True)  # a full disk gets its space back
-                raise
-            files.replace_folder(new, output, trash=staging / "old")
-            staging.rmdir()
-
-    def _is_at(self, output: Path) -> bool:
+    def is_at(self, output: Path) -> bool:
         try:
             return _identity(open_manifest(output)) == _identity(self.manifest)
         except ShardwrightError:
@@ -147,21 +131,6 @@ def open_manifest(folder: Path) -> Manifest:
     if name := files.damaged(folder, manifest.files):
         raise ShardwrightError(f"{folder / name} is missing or damaged. Build the engine again.")
     return manifest
-
-
-def check_replaceable(output: Path) -> None:
-    """Refuse an output folder that holds anything but an engine of ours."""
-    if output.exists() and not output.is_dir():
-        raise ShardwrightError(f"output={output} is a file. Choose a folder.")
-    try:
-        ours = {MANIFEST, *read_manifest(output).files}
-    except ShardwrightError:
-        ours = set()
-    if stranger := next((name for name in files.files_under(output) if name not in ours), None):
-        raise ShardwrightError(
-            f"output={output} holds {stranger}, which is not part of a Shardwright engine. "
-            "Move it away or choose another folder: nothing was changed."
-        )
 
 
 def _senseless(manifest: Manifest) -> str | None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import platformdirs
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from shardwright import artifacts, engines
+from shardwright import artifacts, publishing
 from shardwright.cli import recipes
 from shardwright.pipelines import graph
 from shardwright.pipelines.records import Origin, RunRecord
@@ -25,6 +26,7 @@ from shardwright.reporting import provenance
 log = logging.getLogger(__name__)
 
 _ENGINE_STAGES = {"convert", "shard", "build"}
+_EXPORT = "shardwright.stages.export.run"
 
 
 def run_job(
@@ -77,14 +79,15 @@ def _run(
     stages, store = chosen_stages(recipe), store_of(recipe)
     if "download" in stages and recipe["model"]["source"] is None:
         raise ShardwrightError("Say which model to build: model.source=<a Hub id or a folder>.")
+    makes_engine = stages.keys() >= _ENGINE_STAGES
+    exports = not makes_engine and "export" in stages and stages["export"].target == _EXPORT
     output = (
         Path(recipe["output"]).expanduser().absolute() / subfolder
         if recipe["output"]
-        else folder / "engine"
+        else folder / ("export" if exports else "engine")
     )
-    makes_engine = stages.keys() >= _ENGINE_STAGES
-    if makes_engine:
-        engines.check_replaceable(output)
+    if makes_engine or exports:
+        publishing.check_replaceable(output)
         if store.resolve().is_relative_to(output.resolve()) or Path.cwd().is_relative_to(
             output.resolve()
         ):
@@ -110,9 +113,17 @@ def _run(
         provenance.note_results(record, stages.values(), done)
         if makes_engine and done.keys() >= _ENGINE_STAGES | (stages.keys() & {"validate"}):
             validation = done["validate"].metrics if "validate" in done else None
-            with locked(store / "output" / files.value_digest(output.resolve()), "output"):
-                artifacts.engine(done, validation).publish(output)
+            with _holding(store, output):
+                publishing.publish_engine(artifacts.engine(done, validation), output)
             record.engine = output
+        elif exports and (export := done.get("export")):
+            with _holding(store, output):
+                publishing.publish_export(export.path, export.manifest.files, output)
+            record.export = output
+
+
+def _holding(store: Path, output: Path) -> AbstractContextManager[None]:
+    return locked(store / "output" / files.value_digest(output.resolve()), "output")
 
 
 def _forced(recipe: Mapping[str, Any]) -> set[str]:

@@ -58,7 +58,7 @@ def print_comparison(comparison: Comparison, last: str = "folder") -> None:
     lines = [("run", "settings", "status", *(one.title for one in figures), "best for", last)]
     for row in comparison.rows:
         record = row.run.record
-        path = row.run.folder if last == "folder" else _near(record.engine)
+        path = row.run.folder if last == "folder" else _near(record.engine or record.export)
         cells = row.number, row.label, record.status, *map(row.shown, figures)
         lines.append(tuple(map(printable, (*cells, ", ".join(row.best_for), path))))
     print(table(lines, right=(0, *range(3, 3 + len(figures)))))
@@ -104,6 +104,9 @@ def _stage_row(name: str, stage: StageRecord) -> tuple[str, ...]:
 
 def _findings(record: RunRecord) -> list[tuple[str, str]]:
     lines = []
+    if remarks := record.metrics("quantize").get("remarks"):
+        name, remark = next(iter(remarks.items()))
+        lines.append(("note", f"{name}: {remark} ({len(remarks)} remarks in result.json)"))
     if "logit_error" in (quality := record.metrics("validate")):
         change = quality["perplexity"] / quality["reference_perplexity"] - 1
         lines += [("check", _CHECK.format(**quality))]
@@ -120,4 +123,6 @@ def _findings(record: RunRecord) -> list[tuple[str, str]]:
         lines.append(("speed", f"{_SPEED.format(**case)} ({shape}, {speed['device']})"))
     if record.engine:
         lines.append(("engine", f"{record.engine}{'' if quality else ' (not validated)'}"))
+    if record.export:
+        lines.append(("export", str(record.export)))
     return lines

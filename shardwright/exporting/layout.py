@@ -1,7 +1,7 @@
 """What an exported checkpoint holds: its config, and its tensors by their published names."""
 
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[Entry]]:
         edges = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(rows)]
         runs.setdefault(f"{name}.{tensor.kind}", []).extend(
             (int(places[start]), Slice(tensor, rows[start:stop], columns))
-            for start, stop in zip(edges, edges[1:], strict=False)
+            for start, stop in pairwise(edges)
         )
     found = []
     for name, placed in runs.items():
@@ -53,7 +53,7 @@ def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[Entry]]:
 def config(checkpoint: Checkpoint, scheme: Scheme) -> Config:
     spec, published = checkpoint.spec, checkpoint.config
     if spec.family == meta.MODEL_TYPE:
-        published = llama.config_of(spec) | {"architectures": ["LlamaForCausalLM"]}
+        published = llama.config_of(spec, spec.context) | {"architectures": ["LlamaForCausalLM"]}
     elif modernise := family_of(published).transformers_config:
         published = {k: v for k, v in modernise(published).items() if k != "auto_map"}
     published = {key: value for key, value in published.items() if key != "quantization_config"}
@@ -66,7 +66,9 @@ def config(checkpoint: Checkpoint, scheme: Scheme) -> Config:
 
 def _origins(checkpoint: Checkpoint) -> dict[str, Origin]:
     spec, config = checkpoint.spec, checkpoint.config
-    named = llama.NAMES if spec.family == meta.MODEL_TYPE else family_of(config).origins(spec, config)
+    named = (
+        llama.NAMES if spec.family == meta.MODEL_TYPE else family_of(config).origins(spec, config)
+    )
     return {module: Origin(at) if isinstance(at, str) else at for module, at in named.items()}
 
 
@@ -76,7 +78,10 @@ def _quantization(checkpoint: Checkpoint, scheme: Scheme) -> Config:
         "type": "float" if scheme.format == "fp8" else "int",
         "symmetric": not scheme.zero_points,
     }
-    grouping = {"strategy": "group" if scheme.group_size else "channel", "group_size": scheme.group_size}
+    grouping = {
+        "strategy": "group" if scheme.group_size else "channel",
+        "group_size": scheme.group_size,
+    }
     inputs = numbers | {"strategy": "token", "dynamic": True}
     floats = [
         entry.shards[0].name.removesuffix(".weight")

@@ -17,7 +17,8 @@ ITEM_BYTES = {
     "float8_e4m3fn": 1,
     "int8": 1,
     "uint8": 1,
-    "int32": 4, "int64": 8,
+    "int32": 4,
+    "int64": 8,
 }
 
 

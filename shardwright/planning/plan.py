@@ -12,6 +12,7 @@ from hydra.utils import instantiate
 from shardwright import hardware
 from shardwright.checkpoints import source
 from shardwright.engines import Blueprint, Target, settle_limits
+from shardwright.exporting import limits as export_limits
 from shardwright.hardware import Gpu
 from shardwright.kernels.operands import PAGE
 from shardwright.models import tensors
@@ -79,6 +80,8 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
         library.load(library.choose(gpu, recipe["device"], spec.dtype, blueprint.scheme))
     if (settings := Settings(**recipe["quantize"])).calibrates and "quantize" in stages:
         texts.locate(settings.calibration)
+    if "export" in stages and "build" not in stages:
+        export_limits.check(spec, blueprint.scheme)
     free = _free_for_a_rank(recipe, gpu, blueprint.parallel)
     components, missing, pages = _fullest_rank(blueprint, free)
     result = Plan(
@@ -207,6 +210,7 @@ def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) 
         "convert": host.convert(blueprint.spec.vocab, has_tokenizer),
         "quantize": _quantize_need(Settings(**recipe["quantize"]), blueprint.spec, device, budget),
         "shard": host.streaming(blueprint.scheme, ranks, budget),
+        "export": host.streaming(blueprint.scheme, 1, budget),
         "build": host.build(
             ranks, recipe["backend"]["name"], hardware.is_here(recipe["gpu"], recipe["device"])
         ),
@@ -245,13 +249,13 @@ def _quantize_disk(settings: Settings, blueprint: Blueprint, device: str, budget
 
 
 def _disk_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
-    spec, scheme = blueprint.spec, blueprint.scheme
-    parts = [
-        part
-        for layout in rank_layouts(spec, blueprint.parallel)
-        for part in rank_parts(layout, scheme).values()
-    ]
+    def ranks(parallel: Parallel) -> int:
+        layouts = rank_layouts(blueprint.spec, parallel)
+        parts = (part for one in layouts for part in rank_parts(one, blueprint.scheme).values())
+        return sum(shard.nbytes + _HEADER_ENTRY_BYTES for part in parts for shard in part)
+
     return {
         "quantize": _quantize_disk(Settings(**recipe["quantize"]), blueprint, device, budget),
-        "shard": sum(shard.nbytes + _HEADER_ENTRY_BYTES for part in parts for shard in part),
+        "shard": ranks(blueprint.parallel),
+        "export": ranks(Parallel()),
     }

@@ -63,7 +63,7 @@ class Reference:
         spec, config = source.checkpoint.spec, source.checkpoint.config
         self._dtype, self._cache_dtype = getattr(torch, spec.dtype), getattr(torch, cache_dtype)
         own_config = family_of(config).transformers_config
-        settings = own_config(config) if own_config else equivalents.llama_config(spec, length)
+        settings = own_config(config) if own_config else llama.config_of(spec, length)
         self._model = _empty_model(settings | {"tie_word_embeddings": False})
         self._extras = {} if own_config else equivalents.adapt(self._model, spec, length, device)
         self.name = f"transformers {transformers.__version__} {type(self._model).__name__}"

@@ -1,6 +1,7 @@
 """Llama 1 to 3, Code Llama and Mistral, whose config keys and names several families borrow."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import asdict, dataclass, replace
 
 from shardwright.models.families.family import (
     Config,
@@ -27,6 +28,14 @@ NAMES: dict[str, Origin | str] = {
     "down": "layers.{}.mlp.down_proj",
     "final_norm": "norm",
     "logits": "lm_head",
+}
+
+_ROPE_KEYS = {
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate"),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
 }
 
 
@@ -86,6 +95,37 @@ def windowed_spec(config: Config) -> ModelSpec:
 
 def _mistral_spec(config: Config) -> ModelSpec:
     return windowed_spec({"sliding_window": 4096, "num_key_value_heads": 8} | config)
+
+
+def config_of(spec: ModelSpec, length: int) -> Config:
+    """The Llama with these shapes and, for sequences of `length` tokens, this rope."""
+    config = {
+        "model_type": "llama",
+        "hidden_size": spec.hidden,
+        "intermediate_size": spec.mlp_width,
+        "num_hidden_layers": spec.layers,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_dim,
+        "vocab_size": spec.vocab,
+        "rms_norm_eps": spec.norm_eps,
+        "max_position_embeddings": spec.context,
+    }
+    if (rope := spec.rope) is None:
+        return config
+    fields, trained = asdict(rope), rope.original_max_position_embeddings
+    parameters = {
+        key: fields[key] for key in ("rope_type", "rope_theta", *_ROPE_KEYS.get(rope.rope_type, ()))
+    }
+    if rope.rope_type in ("llama3", "yarn", "longrope"):
+        parameters["original_max_position_embeddings"] = trained
+    if rope.rope_type == "qwen_ntk":
+        alpha = max(2 ** math.ceil(math.log2(length / trained) + 1) - 1, 1)
+        parameters = {
+            "rope_type": "default",
+            "rope_theta": rope.rope_theta * alpha ** (rope.dim / (rope.dim - 2)),
+        }
+    return config | {"rope_parameters": parameters}
 
 
 LLAMA = Family("Llama", ("llama",), llama_spec, lambda spec, config: NAMES)

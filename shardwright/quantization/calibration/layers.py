@@ -6,6 +6,7 @@ are already rounded. So a matrix makes up for the errors of all before it.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -42,13 +43,14 @@ class Calibrator:
     ) -> None:
         """`result` reads the files that are written here, so that a later attempt can catch up."""
         spec, self._scheme = result.checkpoint.spec, result.scheme
-        self._spec, self._result, self._spill, self._advance = spec, result, spill, advance
+        self._spec, self._result, self._advance = spec, result, advance
+        self._spool = partial(Spool, len(windows) * len(windows[0]), spill)
         self._forward = Forward(result.checkpoint, torch.tensor(windows), torch.device(device))
         self._grid, self._balancer = Grid(self._scheme, spec.dtype), Balancer(spec, self._scheme)
         mlp_norm = "attention_norm" if spec.shared_norm else "mlp_norm"
         self._halves = (_Half("attention_norm", "qkv", "out"), _Half(mlp_norm, "up", "down"))
-        self._floats = Spool(spill, self._forward.embed())
-        self._ours = Spool(None) if self._scheme.quantizes_activations else self._floats
+        self._floats = self._spool(self._forward.embed())
+        self._ours = self._spool() if self._scheme.quantizes_activations else self._floats
         self._next = 0
 
     @torch.inference_mode()
@@ -84,7 +86,7 @@ class Calibrator:
 
     def _run_floats(self, weights: Weights) -> tuple[list[Spool], dict[str, Magnitudes]]:
         """The stream before, between and after the halves, and what each matrix reads."""
-        forward, streams = self._forward, [self._floats, Spool(self._spill), Spool(self._spill)]
+        forward, streams = self._forward, [self._floats, self._spool(), self._spool()]
         inputs = {name: Magnitudes() for h in self._halves for name in (h.first, h.second)}
         for hidden in self._floats:
             read = hidden
@@ -115,8 +117,8 @@ class Calibrator:
                 moments.add(x, wanted.float() - x)
             pull = weights[f"{half.first}.weight"] @ moments.cross
             self._round(work, half.first, moments.take_hessian(), pull)
-        inner = Spool(
-            self._spill, (forward.inner(weights, self._next, half.first, x) for x in normed(read))
+        inner = self._spool(
+            forward.inner(weights, self._next, half.first, x) for x in normed(read)
         )
         if half.second in work.waiting:
             moments, bias = Moments(), weights.get(f"{half.second}.bias", 0)
@@ -126,7 +128,7 @@ class Calibrator:
             pull = moments.cross.addmm_(weights[f"{half.second}.weight"], hessian, alpha=-1)
             self._round(work, half.second, hessian, pull)
         pairs = zip(inner, residuals(), strict=True)
-        return Spool(self._spill, (forward.project(weights, half.second, *pair) for pair in pairs))
+        return self._spool(forward.project(weights, half.second, *pair) for pair in pairs)
 
     def _round(self, work: Work, module: str, hessian: Tensor, pull: Tensor) -> None:
         """`pull` is the sum over tokens of (the wanted output - the matrix's) x^T."""

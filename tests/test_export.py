@@ -1,0 +1,72 @@
+"""`pipeline=export`: transformers, with the compressed-tensors library, loads what it writes."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from harness import CALIBRATION, assert_close_when_rounded, assert_matches, weights_of
+from test_quantized_sources import save_gptq
+
+EXPORT = ("pipeline=export", "until=null", "output=exported")
+
+
+def check_export(shop, *words):
+    assert shop.build(*EXPORT, *words).export == Path("exported").absolute()
+    model = tiny.load("exported")
+    with shop.engine(*words) as engine:
+        exact = engine.manifest.scheme.method != "smoothquant"
+        tolerance = 5e-2 if engine.manifest.scheme.quantizes_activations else 1e-3
+        if exact:
+            assert_matches(engine, model, tolerance=tolerance)
+        else:
+            assert_close_when_rounded(engine, model)
+
+
+@pytest.mark.parametrize("method", ["none", "int8", "int4", "fp8", "gptq", "awq", "smoothquant"])
+def test_each_scheme(shop, llama, method):
+    check_export(shop, f"quantize={method}", *CALIBRATION)
+    assert Path("exported/tokenizer.json").read_bytes() == Path("model/tokenizer.json").read_bytes()
+    ours = weights_of("engine")
+    assert weights_of(shop.build("model.source=exported").engine) == ours
+
+
+@pytest.mark.parametrize("family", ["llama-biased-tied", "phi3", "bloom"])
+def test_fused_and_tied_families(shop, family):
+    tiny.save(family, shop.folder / "model", tokenizer=True)
+    check_export(shop, "quantize=awq", *CALIBRATION, 'quantize.ignore=["layer-000.q"]')
+    check_export(shop, "quantize=int8", "quantize.group_size=16", "quantize.head=true")
+
+
+def test_falcon(shop):
+    """transformers fails on any Falcon whose weights are packed, so this one is fp8."""
+    tiny.save("falcon-grouped", shop.folder / "model")
+    check_export(shop, "quantize=fp8")
+
+
+def test_gpt2_only_in_float(shop):
+    tiny.save("gpt2", shop.folder / "model", dtype=torch.float16)
+    check_export(shop, "model.dtype=float32")
+    assert "Conv1D" in shop.refusal(*EXPORT, "quantize=int8")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_source_with_zero_points(shop, bits):
+    save_gptq("qwen2", bits=bits)
+    check_export(shop, "model.dtype=float32")
+
+
+def test_metas_files_become_a_llama(shop):
+    model = tiny.make("llama", num_key_value_heads=2)
+    tiny.save_as_meta(model, shop.folder / "model", files=2)
+    check_export(shop)
+    check_export(shop, "quantize=int4")
+
+
+def test_only_our_own_folder_is_replaced(shop, llama):
+    shop.build("output=exported")
+    shop.build(*EXPORT)
+    assert not Path("exported/engine.json").exists()
+    Path("exported/README.md").write_text("mine")
+    assert "holds README.md" in shop.refusal(*EXPORT, "quantize=int8")
+    assert Path("exported/README.md").read_text() == "mine"
