@@ -93,7 +93,7 @@ def test_the_best_trade_offs(capsys):
     save("runs/10", "int4", 0.3, 25, 100_000_000)
     save("runs/11", "gptq", 0.0, 99, 1, status="failed", error="It broke.")
     assert report.main(["runs", "runs/1"]) == 0
-    assert [(line["settings"], line["best_for"]) for line in lines_of("runs/report.csv")] == [
+    assert [(line["settings"], line["best_trade_off"]) for line in lines_of("runs/report.csv")] == [
         ("quantize=none", "speed size"),
         ("quantize=int8", "speed size"),
         ("quantize=fp8", ""),
@@ -103,7 +103,7 @@ def test_the_best_trade_offs(capsys):
     said = capsys.readouterr().out
     assert (
         " ".join(said.splitlines()[4].split())
-        == "3 quantize=int4 ok 0.3000 25.0 100 MB size runs/10"
+        == "3 quantize=int4 ok 0.3000 25.0 100 MB KL/size runs/10"
     )
     assert "Run 4 failed: It broke." in said
     page = Page("runs/report.html")
@@ -118,7 +118,11 @@ def test_timings_of_different_devices_are_not_ranked_together(capsys):
     save("runs/1", "int4", 0.3, 20, 1)
     save("runs/2", "awq", 0.1, 30, 1)
     assert report.main(["runs", "--csv", "out/table.csv"]) == 0
-    assert [line["best_for"] for line in lines_of("out/table.csv")] == ["size", "", "speed size"]
+    assert [line["best_trade_off"] for line in lines_of("out/table.csv")] == [
+        "size",
+        "",
+        "speed size",
+    ]
     assert "compared apart: 0 | 1, 2" in capsys.readouterr().out
     assert not list(Path().rglob("*.html"))
 

@@ -55,12 +55,13 @@ def print_run(record: RunRecord, folder: Path) -> None:
 def print_comparison(comparison: Comparison, last: str = "folder") -> None:
     """`last` is the path that ends each row: the run's "folder", or its "engine"."""
     figures = [one for one in _FIGURES if any(row.shown(one) for row in comparison.rows)]
-    lines = [("run", "settings", "status", *(one.title for one in figures), "best for", last)]
+    lines = [("run", "settings", "status", *(one.title for one in figures), "best trade-off", last)]
     for row in comparison.rows:
         record = row.run.record
         path = row.run.folder if last == "folder" else _near(record.engine)
         cells = row.number, row.label, record.status, *map(row.shown, figures)
-        lines.append(tuple(map(printable, (*cells, ", ".join(row.best_for), path))))
+        best = " ".join(f"KL/{name}" for name in row.best_for)
+        lines.append(tuple(map(printable, (*cells, best, path))))
     print(table(lines, right=(0, *range(3, 3 + len(figures)))))
     errors = [
         f"Run {row.number} failed: {printable(error.splitlines()[0])}"

@@ -52,7 +52,7 @@ SIZE = Figure("weight_bytes", "weights", _weight_bytes, show_size)
 PERPLEXITY = _metric("validate", "perplexity", "perplexity", "{:,.2f}")
 FIGURES = (
     PERPLEXITY,
-    _metric("validate", "reference_perplexity", "float's", "{:,.2f}"),
+    _metric("validate", "reference_perplexity", "in float", "{:,.2f}"),
     KL,
     _metric("validate", "top1_agreement", "top-1", "{:.1%}"),
     SPEED,

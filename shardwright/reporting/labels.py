@@ -8,23 +8,26 @@ import msgspec
 from shardwright.pipelines.records import RunRecord
 
 _WHEN_ALIKE = ("model.source", "quantize")
-_NO_EFFECT = ("force", "output", "store", "model.revision")
+_NO_EFFECT = ("force", "output", "store")
 
 
 def labels(records: Sequence[RunRecord]) -> list[str]:
-    settings = [settings_of(record) for record in records]
-    typed = [key for record in records for key in _typed(record)]
-    given = dict.fromkeys([*typed, *(key for each in settings for key in each)])
-    keys: list[str] = []
-    for key in sorted(given, key=lambda key: key in _NO_EFFECT):
-        varies = len({each[key] for each in settings if key in each}) > 1
-        # A key that only follows from those before it would repeat them, unless the user set it.
-        wanted = key in typed and key not in _NO_EFFECT
-        informs = _kinds(settings, [*keys, key]) > _kinds(settings, keys)
-        if varies and (wanted or informs) and not (keys and key in _NO_EFFECT):
-            keys.append(key)
-    shown = keys or _WHEN_ALIKE
-    return [" ".join(f"{key}={each[key]}" for key in shown if key in each) for each in settings]
+    """As few keys as tell the runs apart, and for each run those that its user changed besides."""
+    settings, typed = list(map(settings_of, records)), list(map(_typed, records))
+    varying = [
+        key
+        for key in dict.fromkeys(key for each in (*typed, *settings) for key in each)
+        if key not in _NO_EFFECT and len({each[key] for each in settings if key in each}) > 1
+    ]
+    telling: list[str] = []
+    for key in varying:
+        if _kinds(settings, [*telling, key]) > _kinds(settings, telling):
+            telling.append(key)
+    shown = [[key for key in varying if key in telling or key in own] for own in typed]
+    return [
+        " ".join(f"{key}={each[key]}" for key in keys or _WHEN_ALIKE if key in each)
+        for each, keys in zip(settings, shown, strict=True)
+    ]
 
 
 def settings_of(record: RunRecord) -> dict[str, str]:

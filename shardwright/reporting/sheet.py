@@ -26,7 +26,7 @@ def _line(row: Row) -> dict[str, object]:
         "settings": row.label,
         "status": record.status,
         **{figure.key: figure.of(record) for figure in FIGURES},
-        "best_for": " ".join(row.best_for),
+        "best_trade_off": " ".join(row.best_for),
         **{key: record.metrics("benchmark").get(key) for key in _CASE},
         "model": record.source and record.source.name,
         "revision": record.source and record.source.revision,
