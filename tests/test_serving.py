@@ -124,7 +124,7 @@ def test_two_ranks_behind_the_openai_client(built):
         ranks = [member for member in family if not member.children()]
         assert len(ranks) == 2
         ranks[1].kill()  # while it is idle
-        assert server.last_words().startswith("error: A rank of the engine died")
+        assert re.fullmatch(r"error: .*ank.* of the engine was killed.*\n", server.last_words())
         assert server.process.returncode == 1
         assert_gone(family)
 

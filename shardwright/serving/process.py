@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwright.pipelines.system import processes, resources
+from shardwright.pipelines.system.errors import Killed
 
 _LEAVING_SECONDS = 5
 
@@ -23,9 +24,8 @@ class EngineProcess:
         """For a process that has hung up without a word."""
         code = self.child.wait()
         if code == -signal.SIGKILL:
-            return "The engine's process was killed, perhaps for lack of memory."
-        how = signal.strsignal(-code) if code < 0 else f"status {code}"
-        return f"The engine's process ended: {how}."
+            return str(Killed("The engine's process"))
+        return f"The engine's process {processes.ending(code)}."
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import resource
 import socket
 import sys
@@ -87,6 +88,11 @@ def _name(source: str) -> str:
     return Path(source).name if source.startswith("/") else source
 
 
+def _is_a_fault(entry: logging.LogRecord) -> bool:
+    """A request that a second Ctrl-C cuts off is none."""
+    return not (entry.exc_info and entry.exc_info[0] is asyncio.CancelledError)
+
+
 class _Server(uvicorn.Server):
     def __init__(self, api: Api) -> None:
         config = uvicorn.Config(
@@ -101,6 +107,7 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._api = api
+        logging.getLogger("uvicorn.error").addFilter(_is_a_fault)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
