@@ -64,7 +64,7 @@ def _ask(launcher: Launcher, copies: Mapping[str, int], token: Path) -> list[_An
 
 def _remedy(copies: Mapping[str, int]) -> str:
     if HERE in copies:
-        return f"MPI does not work on this host. {mpi.REINSTALL}"
+        return mpi.NO_START
     return (
         f"Check that the launcher reaches {', '.join(copies)} with no password, and that each "
         f"has {sys.executable} and this working folder."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardwright.pipelines.job import Job, Status
 from shardwright.pipelines.launchers import HERE
-from shardwright.pipelines.system import deaths, processes, resources
+from shardwright.pipelines.system import deaths, mpi, processes, resources
 from shardwright.pipelines.system.errors import Killed, disk_full
 from shardwright.pipelines.system.resources import format_size
 
@@ -36,7 +36,9 @@ def explain(job: Job, evidence: Evidence) -> str:
     output = evidence.log.read_text(errors="replace")
     if deaths.was_killed(evidence.code, output):
         return _killed(*_victim(job, evidence, output))
-    remedy = " Check MPI with `shardwright doctor`." * (job.workers > 1 and not evidence.statuses)
+    remedy = f" {mpi.NO_START}" * (
+        job.workers > 1 and not (job.number_variable or evidence.statuses)
+    )
     ending = f"{who(job, working(job, evidence.statuses))} {processes.ending(evidence.code)}."
     return f"{ending}{remedy}\n{processes.last_lines(evidence.log)}".rstrip()
 

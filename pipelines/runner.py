@@ -16,7 +16,7 @@ from shardwright.pipelines.job import Job
 from shardwright.pipelines.launchers import Launcher
 from shardwright.pipelines.records import RunRecord, StageRecord
 from shardwright.pipelines.store import Artifact, Slot, locked
-from shardwright.pipelines.system import files, leftovers, locks, resources
+from shardwright.pipelines.system import files, leftovers, locks
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 
 log = logging.getLogger(__name__)
@@ -71,10 +71,8 @@ class Runner:
 
     def prove_launcher(self) -> None:
         """Refuse now if a rank stage could not start the processes that it will want."""
-        if self._other_hosts():
-            return
-        most = min(self.launcher.most_at_once() or 2, resources.cores())
-        if most > 1 and self.memory >= _TRIAL_BYTES:
+        alone = self.launcher.most_at_once() == 1 or self.memory < _TRIAL_BYTES
+        if not (self._other_hosts() or alone):
             self.prove_local_mpi()
 
     def prove_local_mpi(self) -> None:

@@ -4,11 +4,11 @@ import json
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
 import pytest
+from cluster import wait_until
 from harness import statuses
 
 STAGES = """
@@ -65,13 +65,6 @@ def calls():
     return sorted(lines)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def test_stages_are_cached_by_what_affects_them(run):
     record = run()
     assert record.stages["first"].metrics["loaded"] == []
@@ -107,9 +100,9 @@ def test_a_launcher_of_another_mpi(run, monkeypatch):
 
 def test_mpi4py_with_no_library(run, monkeypatch):
     monkeypatch.setenv("MPI4PY_LIBMPI", "no-such-library.so")
-    record = run()
-    assert record.stages["first"].status == "ran"
-    assert "found no MPI library" in record.error
+    assert "found no MPI library" in run().error
+    assert not Path("calls").exists()
+    assert run("until=first").stages["first"].status == "ran"
 
 
 def test_a_rank_that_raises(run, real):

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 REINSTALL = "`pip install --force-reinstall mpi4py mpich` installs a matching pair."
+NO_START = (
+    "If MPI could not start, the launcher may belong to another MPI than the one that mpi4py "
+    f"loads: set SHARDWRIGHT_MPIEXEC to that library's mpiexec. {REINSTALL}"
+)
 
 # The ranks of one host talk through shared memory, and whatever else they open stays on loopback.
 _ONE_HOST = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}

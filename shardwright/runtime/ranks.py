@@ -137,9 +137,9 @@ class MpiExecutor:
         if deaths.was_killed(code, output):
             rank = deaths.victim(output, {})
             return Killed(f"{'A rank' if rank is None else f'Rank {rank}'} of the engine")
+        remedy = "" if hasattr(self, "readiness") else f" {mpi.NO_START}"
         return ShardwrightError(
-            "A rank of the engine died. `shardwright doctor` checks MPI. The last output:\n"
-            + processes.last_lines(self._log)
+            f"A rank of the engine died.{remedy}\n{processes.last_lines(self._log)}"
         )
 
     def _reported_errors(self) -> Iterator[ShardwrightError]:
