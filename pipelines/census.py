@@ -16,7 +16,7 @@ from shardwright.pipelines.system import files, leftovers, locks, mpi, processes
 from shardwright.pipelines.system.errors import ShardwrightError, describe
 
 _MARK = "census: "
-_MOST_SECONDS = 300
+_MOST_SECONDS = 120  # MPICH's launcher waits for ever for a host that it cannot reach
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ def test_a_host_that_is_absent_or_lacks_the_store(real, cluster):
     recipe = chores.recipe(first={}, work={"ranks": 2, "needs": ["first"]})
     command = real.command_line(recipe, "launcher.hostfile=hostfile")
     Path("hostfile").write_text("alpha\ngamma\n")
-    assert "Check that the launcher reaches alpha, gamma" in cluster.run(*command).stderr
+    errors = cluster.run(*command, "launcher.idle_timeout=2").stderr
+    assert "Check that the launcher reaches alpha, gamma" in errors
     Path("hostfile").write_text("alpha\nbeta\n")
     assert cluster.run("mount", "-t", "tmpfs", "tmpfs", "store").returncode == 0
     assert "beta does not see" in cluster.run(*command).stderr
