@@ -15,7 +15,8 @@ from shardwright.engines import Blueprint, Limits
 from shardwright.models.config import Corrections, model_spec
 from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.planning import memory
-from shardwright.quantization.scheme import Scheme, choose_scheme
+from shardwright.quantization.scheme import Scheme
+from shardwright.quantization.settings import Settings, choose_scheme
 
 tensorrt_rtx = pytest.importorskip("tensorrt_rtx")
 
@@ -34,9 +35,12 @@ LLAMA_70B = tiny.CONFIGS["llama"] | {
 GPT2_XL = {"model_type": "gpt2", "n_embd": 1600, "n_head": 25, "n_layer": 1, "vocab_size": 50257}
 
 
-def blueprint(config, dtype="float16", method="none", tp=1):
+def blueprint(config, dtype="float16", method="none", tp=1, zero_points=False):
     spec = model_spec(config, Corrections(dtype, None, None, None))
-    return Blueprint(spec, choose_scheme(spec, method), Parallel(tp, 1, 1), LIMITS, 0.9)
+    scheme = choose_scheme(spec, Settings(method, calibration="never read"))
+    return Blueprint(
+        spec, replace(scheme, zero_points=zero_points), Parallel(tp, 1, 1), LIMITS, 0.9
+    )
 
 
 def graphs(blueprint):
@@ -136,15 +140,16 @@ def test_data_centre_tensorrt_gets_its_timings_back(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "dtype", "method", "tp"),
+    "model",
     [
-        *((LLAMA_70B, "float16", method, 4) for method in ("none", "int8", "int4", "fp8")),
+        *((LLAMA_70B, "float16", name, 4) for name in ("none", "int8", "fp8", "smoothquant")),
+        (LLAMA_70B, "float16", "int4", 4, True),
         (GPT2_XL, "float32", "none", 1),  # its vocabulary is odd, and TensorRT pads it
         (GPT2_XL, "bfloat16", "int4", 2),
     ],
 )
-def test_the_planner_counts_the_workspace(tmp_path, caplog, config, dtype, method, tp):
-    planned = blueprint(config, dtype, method, tp)
+def test_the_planner_counts_the_workspace(tmp_path, caplog, model):
+    planned = blueprint(*model)
     with caplog.at_level(logging.INFO):
         for one in graphs(planned):
             compiler(tmp_path).plan(one, ignore)
@@ -175,7 +180,8 @@ def test_the_precisions_that_we_refuse_are_those_that_the_builder_does(tmp_path,
 
     gpu = hardware.Gpu("card", 1, capability, 1)
     floats = [(dtype, "none") for dtype in ("float32", "bfloat16")]
-    for dtype, method in [*floats, *(("float16", name) for name in ("int8", "int4", "fp8"))]:
+    methods = "int8", "int4", "fp8", "smoothquant"
+    for dtype, method in [*floats, *(("float16", name) for name in methods)]:
         planned = blueprint(tiny.CONFIGS["llama"], dtype, method)
         _, out, *_ = graphs(planned)
         allowed = succeeds(support.check_precisions, gpu, dtype, planned.scheme, True)

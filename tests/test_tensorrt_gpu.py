@@ -3,7 +3,8 @@
 import pytest
 import tiny
 import torch
-from harness import logprobs
+from harness import CALIBRATION, logprobs
+from test_quantized_sources import save_gptq
 
 from shardwright import ShardwrightError, engines, hardware
 from shardwright.backends.tensorrt import library, workspace
@@ -11,7 +12,13 @@ from shardwright.backends.tensorrt.plans import Plans
 from shardwright.models.layout import rank_layouts
 from shardwright.quantization.scheme import Scheme
 
-SCHEMES = ["quantize=none", "quantize=int8", "quantize=int4", "quantize=fp8"]
+SCHEMES = [
+    "quantize=none",
+    "quantize=int8",
+    "quantize=int4",
+    "quantize=fp8",
+    "quantize=smoothquant",
+]
 
 
 def require_support(dtype="float16", scheme="quantize=none"):
@@ -27,8 +34,9 @@ def require_support(dtype="float16", scheme="quantize=none"):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_validate_runs_the_plans(shop, dtype, scheme):
     require_support(dtype, scheme)
-    tiny.save("llama", shop.folder / "model")
-    stages = shop.build("backend=tensorrt", scheme, f"model.dtype={dtype}", "until=null").stages
+    tiny.save("llama", shop.folder / "model", tokenizer=True)
+    words = "backend=tensorrt", scheme, *CALIBRATION, f"model.dtype={dtype}", "until=null"
+    stages = shop.build(*words).stages
     assert stages["validate"].metrics["plans_executed"]
     assert stages["benchmark"].status == "ran"
 
@@ -48,6 +56,13 @@ def test_captured_and_eager_steps_match_the_torch_backend(shop, family):
             chosen = torch.tensor([answer.logprobs for batch in batches for answer in batch])
             results.append((chosen, logprobs(engine, prompts[-1])))
     torch.testing.assert_close(*results, atol=1e-3, rtol=0)
+
+
+def test_zero_points(shop):
+    require_support("float16", "quantize=int4")
+    save_gptq("llama")
+    stages = shop.build("backend=tensorrt", "model.dtype=float16", "until=validate").stages
+    assert stages["validate"].metrics["plans_executed"]
 
 
 def test_ranks_in_processes_of_their_own(real):

@@ -21,8 +21,9 @@ TYPES = {
 }
 
 _OPSET, _IR_VERSION = 21, 10
-# The largest value, and a power of two that brings it under 1, so that a float16 sum stays finite.
-_EIGHT_BITS = {"int8": (127.0, 2.0**-7), "float8_e4m3fn": (448.0, 2.0**-9)}
+# What a token's peak becomes, as in kernels.linear, which needs torch. Then a power of two that
+# brings it under 1, so that a sum in float16 stays finite.
+_EIGHT_BITS = {"int8": (127.50002, 2.0**-7), "float8_e4m3fn": (448.0, 2.0**-9)}
 
 
 def export(block: Block[Shard], dtype: str) -> onnx.ModelProto:
@@ -68,7 +69,7 @@ class _Graph:
         if linear.norm:
             bias = None if linear.norm.bias is None else f"norm_bias{number}"
             x = self._norm(x, f"norm_weight{number}", bias, linear.norm.eps)
-        if signature.rounds_input(linear):
+        if linear.rounds_input:
             y = self._eight_bit_product(x, linear, number)
         else:
             y = self._product(x, self._weight(linear, number))
@@ -102,6 +103,8 @@ class _Graph:
         (rows, columns), groups = signature.logical_shape(linear.weight), linear.scale.shape[1]
         grouped = self._integers(rows, groups, -1)
         values = self.op("Reshape", self._dequantize(weight, 1), grouped)
+        if linear.zero is not None:
+            values = self.op("Sub", values, self.op("Reshape", f"zero{number}", grouped))
         values = self.op("Mul", values, self.op("Reshape", scale, grouped))
         return self.op("Reshape", values, self._integers(rows, columns))
 

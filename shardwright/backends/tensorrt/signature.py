@@ -2,7 +2,6 @@
 
 from typing import Protocol, TypeVar
 
-from shardwright.kernels.operands import Linear
 from shardwright.models.blocks import Block, rank_blocks
 from shardwright.models.layout import RankLayout
 from shardwright.models.shards import Shard, rank_parts
@@ -27,6 +26,7 @@ def weights(block: Block[T]) -> dict[str, T]:
     named: dict[str, T] = {}
     for number, linear in enumerate(block.linears):
         operands = {"weight": linear.weight, "scale": linear.scale, "bias": linear.bias}
+        operands["zero"] = linear.zero
         if linear.norm:
             operands |= {"norm_weight": linear.norm.weight, "norm_bias": linear.norm.bias}
         named |= {f"{key}{number}": value for key, value in operands.items() if value is not None}
@@ -47,15 +47,11 @@ def output_width(block: Block[T]) -> int:
     return block.linears[-1].weight.shape[0]
 
 
-def rounds_input(linear: Linear[T]) -> bool:
-    """Whether each token is rounded to the weights' eight bits."""
-    return dtype_name(linear.weight) == "float8_e4m3fn"
-
-
 def name(block: Block[T]) -> str:
     """With the suffix .onnx it is the block's graph, and with .plan its plan.
 
-    Built engines have their files by these names, so a form must keep the name that it has.
+    Built engines have their files by these names, so a form must keep the name that it has. Within
+    an engine, the types of a block's weights also say whether its inputs are rounded.
     """
     shapes = {key: (dtype_name(value), *value.shape) for key, value in weights(block).items()}
     forms = [(one.activation, one.gated, one.norm and one.norm.eps) for one in block.linears]
