@@ -9,16 +9,16 @@ from shardwright.kernels.operands import Linear
 
 # By the tokens of a tile: rows, warps, and the programs that a processor should have.
 _PACKED = {
-    16: [(32, 2, 6), (64, 4, 4), (16, 1, 16), (32, 2, 12), (128, 4, 3)],
-    32: [(32, 2, 6), (64, 4, 4), (64, 2, 6), (128, 4, 2)],
-    64: [(64, 4, 2), (128, 4, 2), (64, 4, 4), (128, 8, 1)],
-    128: [(128, 8, 1), (64, 4, 2), (128, 4, 2)],
+    16: [(32, 2, 6), (64, 4, 2), (128, 4, 3), (128, 8, 2), (32, 2, 3)],
+    32: [(64, 4, 4), (64, 4, 2), (128, 4, 2), (128, 8, 1)],
+    64: [(64, 4, 2), (128, 4, 2), (128, 8, 1)],
+    128: [(128, 8, 1), (64, 4, 1)],
 }
 _DIRECT = {
     16: [(64, 4, 2), (32, 2, 4), (64, 4, 1), (64, 4, 4)],
     32: [(64, 4, 2), (32, 2, 4), (64, 4, 1), (128, 4, 1)],
-    64: [(64, 4, 2), (64, 4, 1), (128, 4, 1)],
-    128: [(128, 8, 1), (64, 4, 1), (128, 4, 1)],
+    64: [(64, 4, 1), (64, 4, 2), (128, 4, 1)],
+    128: [(64, 4, 1), (128, 8, 1)],
 }
 _MOST_SPLITS = 8
 
@@ -35,9 +35,7 @@ def for_matvec(layer: Linear[Tensor]) -> list[matvec_triton.Tiling]:
     rows, step, warps = rows // (1 + layer.gated), max(step, 32), max(1, 4 * step // block)
     narrower = (max(step // 2, 32), max(warps // 2, 1))
     options = [
-        (count, *shape)
-        for shape in ((step, warps), narrower)
-        for count in (rows, rows * 2, rows // 2)
+        (count, *shape) for shape in ((step, warps), narrower) for count in (rows, rows // 2)
     ]
     return [matvec_triton.Tiling(*option) for option in dict.fromkeys(options)]
 

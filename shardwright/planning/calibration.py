@@ -11,7 +11,7 @@ Extent = tuple[int, int]
 """The windows, and the tokens of each."""
 
 _TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
-_STAGING = 600 * host.MB  # the blocks that pass through the host, and Triton's compiler
+_STAGING = 500 * host.MB  # the blocks that pass through the host, and Triton's compiler
 
 
 def windows_at_once(length: int, device: str) -> int:
@@ -34,9 +34,9 @@ def host_need(spec: ModelSpec, extent: Extent, device: str, budget: int) -> host
 
 
 def activation_bytes(spec: ModelSpec, extent: Extent, device: str) -> int:
-    """Both streams before, within and after a layer, and what the widest matrix reads."""
+    """Both streams at two points of a layer, and what the widest matrix reads."""
     item = ITEM_BYTES[spec.dtype] if device == "cuda" else 4
-    return math.prod(extent) * item * (6 * spec.hidden + _widest(spec))
+    return math.prod(extent) * item * ((4 + spec.parallel_residual) * spec.hidden + _widest(spec))
 
 
 def _working_bytes(spec: ModelSpec, extent: Extent, device: str) -> int:

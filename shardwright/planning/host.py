@@ -27,7 +27,7 @@ _MPI = 17 * MB
 _TOKENIZER_BYTES_A_TOKEN = 900
 _TENSORRT = 210 * MB
 _TRANSFORMERS = 290 * MB
-_CUDA = 1900 * MB
+_CUDA = 1400 * MB
 
 SCORED_TOKENS = 512
 """The tokens whose logits and activations validation holds at a time."""

@@ -14,8 +14,9 @@ from shardwright.pipelines.system.resources import format_size
 CUDA_CONTEXT = 600_000_000
 """What the driver takes from a GPU for each process."""
 
-_LIBRARY_WORKSPACES = 200_000_000  # cuBLAS, loaded kernels, the allocator's rounding
+_LIBRARY_WORKSPACES = 650_000_000  # cuBLAS, loaded kernels, the allocator's rounding
 _ROUNDING = 2 << 20  # the allocator hands out large blocks in such steps
+_CUBLAS = 40 << 20  # its workspace, which the first long step allocates
 _GRAPH_BYTES_A_LAYER = 100_000
 _NCCL_BUFFERS = 1_000_000_000
 _HOST_CACHE_SHARE = 0.25  # of the host's spare memory: unlike a GPU, it has other users
@@ -111,7 +112,7 @@ def _step_bytes(blueprint: Blueprint, layout: RankLayout, tokens: int) -> int:
             linear(mlp, hidden, hidden, normed=False) + tokens * mlp * item,
         )
     # The step's input, the layer's, attention's output, the sum after it, and the positions.
-    return tokens * (item * (3 * hidden + queries) + 8 * spec.head_dim) + fullest + 4 * _ROUNDING
+    return tokens * (item * (3 * hidden + queries) + 8 * spec.head_dim) + fullest + _CUBLAS
 
 
 def page_range(blueprint: Blueprint) -> tuple[int, int]:

@@ -23,10 +23,10 @@ def smallest_scale(dtype: str) -> float:
 
 def find_peaks(block: Array, scheme: Scheme) -> Array:
     """[2, rows, groups]: the largest value of each sign. Any NaN or infinity is among them."""
-    edges = np.arange(0, block.shape[1], scheme.group_size or block.shape[1])
+    groups = block.reshape(len(block), scheme.groups(block.shape[1]), -1)
     # As signed integers the positive floats rank highest, and as unsigned ones the negative do.
-    views = (block.view(f"{kind}{block.itemsize}") for kind in "iu")
-    return np.stack([np.maximum.reduceat(bits, edges, axis=1).view(block.dtype) for bits in views])
+    views = (groups.view(f"{kind}{block.itemsize}") for kind in "iu")
+    return np.stack([bits.max(axis=2).view(block.dtype) for bits in views])
 
 
 def find_scales(peaks: Array, scheme: Scheme, dtype: str) -> Array:

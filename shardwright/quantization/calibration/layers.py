@@ -1,7 +1,8 @@
 """Quantizing the layers in order, each fitted to what the float model computes there.
 
 Two streams of activations go through the model: the float model's, and that of the matrices which
-are already rounded. So a matrix makes up for the errors of all before it.
+are already rounded. The two matrices that add to the residual aim at the float model's, and so make
+up for the errors of all before them.
 """
 
 from collections.abc import Iterator
@@ -66,6 +67,7 @@ class Calibrator:
         part = tensors.layer_part(self._next)
         work = Work(self._forward.parts[part], self._forward.load(part), self._scheme)
         floats, inputs = self._run_floats(work.weights)
+        self._floats = floats[-1]
         if replaying:
             work.weights.clear()
             work.weights, work.waiting = self._forward.load(part, self._result), set()
@@ -76,21 +78,20 @@ class Calibrator:
                 work.settle(module, self._plainly(work.weights[f"{module}.weight"]))
         else:
             read = self._ours
-            for number, half in enumerate(self._halves):
-                source = 0 if self._spec.parallel_residual else number
-                self._ours = self._run_ours(work, half, read, floats[source], floats[number + 1])
+            for half, wanted in zip(self._halves, floats, strict=True):
+                self._ours = self._run_ours(work, half, read, wanted)
                 read = read if self._spec.parallel_residual else self._ours
-        self._floats, self._next = floats[-1], self._next + 1
+        self._next += 1
         self._advance(1)
         return work
 
     def _run_floats(self, weights: Weights) -> tuple[list[Spool], dict[str, Magnitudes]]:
-        """The stream before, between and after the halves, and what each matrix reads."""
-        forward, streams = self._forward, [self._floats, self._spool(), self._spool()]
+        """The stream after each half, and what each matrix reads."""
+        forward, streams = self._forward, [self._spool(), self._spool()]
         inputs = {name: Magnitudes() for h in self._halves for name in (h.first, h.second)}
         for hidden in self._floats:
             read = hidden
-            for half, stream in zip(self._halves, streams[1:], strict=True):
+            for half, stream in zip(self._halves, streams, strict=True):
                 normed = forward.normed(weights, half.norm, read)
                 inner = forward.inner(weights, self._next, half.first, normed)
                 residual = normed if self._spec.normed_residual else hidden
@@ -100,26 +101,21 @@ class Calibrator:
                 read = read if self._spec.parallel_residual else hidden
         return streams, inputs
 
-    def _run_ours(
-        self, work: Work, half: _Half, read: Spool, float_read: Spool, float_sum: Spool
-    ) -> Spool:
+    def _run_ours(self, work: Work, half: _Half, read: Spool, float_sum: Spool) -> Spool:
         forward, weights = self._forward, work.weights
 
-        def normed(stream: Spool) -> Iterator[Tensor]:
-            return (forward.normed(weights, half.norm, hidden) for hidden in stream)
+        def normed() -> Iterator[Tensor]:
+            return (forward.normed(weights, half.norm, hidden) for hidden in read)
 
         def residuals() -> Iterator[Tensor]:
-            return normed(read) if self._spec.normed_residual else iter(self._ours)
+            return normed() if self._spec.normed_residual else iter(self._ours)
 
         if half.first in work.waiting:
             moments = Moments()
-            for x, wanted in zip(normed(read), normed(float_read), strict=True):
-                moments.add(x, wanted.float() - x)
-            pull = weights[f"{half.first}.weight"] @ moments.cross
-            self._round(work, half.first, moments.take_hessian(), pull)
-        inner = self._spool(
-            forward.inner(weights, self._next, half.first, x) for x in normed(read)
-        )
+            for x in normed():
+                moments.add(x)
+            self._round(work, half.first, moments.take_hessian())
+        inner = self._spool(forward.inner(weights, self._next, half.first, x) for x in normed())
         if half.second in work.waiting:
             moments, bias = Moments(), weights.get(f"{half.second}.bias", 0)
             for x, residual, wanted in zip(inner, residuals(), float_sum, strict=True):
@@ -130,14 +126,14 @@ class Calibrator:
         pairs = zip(inner, residuals(), strict=True)
         return self._spool(forward.project(weights, half.second, *pair) for pair in pairs)
 
-    def _round(self, work: Work, module: str, hessian: Tensor, pull: Tensor) -> None:
+    def _round(self, work: Work, module: str, hessian: Tensor, pull: Tensor | None = None) -> None:
         """`pull` is the sum over tokens of (the wanted output - the matrix's) x^T."""
         grid, weight = self._grid, work.weights[f"{module}.weight"]
-        curvature = Curvature.of(hessian) if pull.isfinite().all() else None
+        curvature = Curvature.of(hessian) if pull is None or pull.isfinite().all() else None
         if curvature is None:
             work.settle(module, self._plainly(weight), "singular Hessian: rounded plainly")
             return
-        target = curvature.solve(pull).add_(weight)
+        target = weight if pull is None else curvature.solve(pull).add_(weight)
         if self._scheme.method == "gptq":
             scales = grid.search_scales(target, curvature.stiffness())
             rounded = grid.with_feedback(target, scales, curvature)

@@ -24,7 +24,7 @@ class Moments:
         self._upper: Tensor | None = None
         self.cross = torch.zeros(())
 
-    def add(self, x: Tensor, y: Tensor, importance: Tensor | float = 1.0) -> None:
+    def add(self, x: Tensor, y: Tensor | None = None, importance: Tensor | float = 1.0) -> None:
         x, width = x.float() * importance, x.shape[1]
         if self._upper is None:
             self._upper = x.new_zeros(width, width)
@@ -33,7 +33,8 @@ class Moments:
         for start in range(0, width, step := max(_STRIP, width // 8)):
             strip = slice(start, start + step)
             self._upper[strip, start:].addmm_(x[:, strip].T, x[:, start:])
-        self.cross = ((y * importance).T @ x).add_(self.cross)
+        if y is not None:
+            self.cross = ((y * importance).T @ x).add_(self.cross)
         matmul.fp32_precision = usual
 
     def take_hessian(self) -> Tensor:
