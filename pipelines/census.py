@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,16 +51,27 @@ def _ask(launcher: Launcher, copies: Mapping[str, int], token: Path) -> list[_An
     seconds = min(launcher.idle_timeout or _MOST_SECONDS, _MOST_SECONDS)
     command = processes.python_command(__name__, str(size), variable or "", str(token), threads=1)
     with leftovers.private_folder() as folder, launcher.wrap(command, copies) as job:
-        code = processes.run(job, folder / "log", seconds)
-        lines = re.findall(_MARK + r"(\{.*?\})\r?\n", (folder / "log").read_text(errors="replace"))
+        code, answers = _listen(job, folder / "log", seconds)
         output = processes.last_lines(folder / "log")
-    answers = [files.parse_json(line, _Answer, "A host's answer") for line in lines]
     if error := next((answer.error for answer in answers if answer.error), None):
         raise ShardwrightError(error)
     if code != 0 or len(answers) != size:
         outcome = f"gave no answer in {seconds:g} s" if code is None else processes.ending(code)
         raise ShardwrightError(f"A trial job {outcome}. {_remedy(copies)}\n{output}".rstrip())
     return sorted(answers, key=lambda answer: answer.number)
+
+
+def _listen(job: processes.Command, log: Path, seconds: float) -> tuple[int | None, list[_Answer]]:
+    """Until the job ends, a process gives up, or the time is over. Only the first has a status."""
+    deadline = time.monotonic() + seconds
+    with processes.running(job, log) as process:
+        while True:
+            code = process.poll()
+            lines = re.findall(_MARK + r"(\{.*?\})\r?\n", log.read_text(errors="replace"))
+            answers = [files.parse_json(line, _Answer, "A host's answer") for line in lines]
+            if code is not None or any(one.error for one in answers) or time.monotonic() > deadline:
+                return code, answers
+            time.sleep(0.02)
 
 
 def _remedy(copies: Mapping[str, int]) -> str:

@@ -62,12 +62,12 @@ class _Watch:
         self._heard = [self._started] * job.workers
 
     def follow(self, process: subprocess.Popen[bytes]) -> None:
-        """Return when the process has ended, or when `outcome.error` says why it should."""
+        """Return when the process has ended, or when it should."""
         waiter = threading.Thread(target=process.wait, daemon=True)  # wakes us with no delay
         waiter.start()
         with _bar(self._job) as bar:
             waiter.join(_SAMPLE_SECONDS)
-            while waiter.is_alive() and not self.outcome.error:
+            while waiter.is_alive() and not self._has_failed():
                 self._sample(process.pid)
                 self._listen()
                 self.outcome.error = self._timeout()
@@ -78,6 +78,10 @@ class _Watch:
         outcome = self.outcome
         outcome.peak_rss_bytes = max(outcome.peak_rss_bytes, sum(sizes))
         outcome.peak_process_rss_bytes = max([outcome.peak_process_rss_bytes, *sizes])
+
+    def _has_failed(self) -> bool:
+        """A launcher does not always end the others when a rank on another host gives up."""
+        return bool(self.outcome.error or any(one.error for one in self._statuses.values()))
 
     def _sample(self, pid: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
