@@ -102,6 +102,11 @@ def test_one_rank_builds_with_no_mpi_library_under_slurms_variables(real, llama,
     assert "pip install --force-reinstall mpi4py mpich" in real.refusal("parallel.tp=2")
 
 
+def test_a_path_that_looks_like_an_interpolation(shop, llama):
+    assert r"write \${" in shop.refusal("output=${x}")
+    assert shop.build(r"output=\${x}").engine == shop.folder / "${x}"
+
+
 def test_mpi_ranks_take_odd_paths_as_typed(real, llama):
     record = real.build("parallel.tp=2", "store=a b=c,d é", "output=e f=g,h ü")
     assert record.stages["shard"].artifact.is_relative_to(real.folder / "a b=c,d é")

@@ -29,7 +29,7 @@ _ONE_HOST = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo
 _OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 _OPEN_MPI_FLAGS = ("--oversubscribe", "--bind-to", "none")
 # MPICH gives the ranks on other hosts the whole environment. Open MPI has to be told each name.
-_FORWARDED = re.compile(r"PATH$|(LD|PYTHON|MPI4PY|SHARDWRIGHT|HF|UCX|FI|TRITON)_|PYTHONPATH$")
+_FORWARDED = re.compile(r"(PYTHON)?PATH$|(LD|MPI4PY|SHARDWRIGHT|HF|UCX|FI|TRITON)_")
 _REMOTE_GRACE = 5
 _VERSION_SECONDS = 60
 

@@ -14,7 +14,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from shardwright import conf
 from shardwright.pipelines.system import files
@@ -111,7 +111,9 @@ def hydra_errors() -> Iterator[None]:
             ) from None
         lines = [line.strip() for line in f"{error}\n{error.__cause__ or ''}".splitlines()]
         cause = " ".join([line for line in lines if line][:2])
-        raise ShardwrightError(f"The config cannot be composed: {cause}") from None
+        literal = isinstance(error, InterpolationResolutionError | GrammarParseError)
+        hint = " For a literal ${, write \\${." * literal
+        raise ShardwrightError(f"The config cannot be composed: {cause}{hint}") from None
 
 
 def _find_recipe(word: str) -> Path:
