@@ -13,7 +13,7 @@ import tiny
 from harness import weights_of
 
 from shardwright import ShardwrightError
-from shardwright.cli import replay, rerun, run
+from shardwright.cli import replay, report, rerun, run
 from shardwright.pipelines.records import Source
 from shardwright.reporting import runs
 
@@ -143,6 +143,14 @@ def test_a_path_like_an_interpolation_and_a_store_that_is_gone(cli, shop):
     shutil.rmtree("store")
     assert cli(rerun, "first")[0] == 0
     assert (Path("usual-store/shard").exists(), Path("store").exists()) == (True, False)
+
+
+def test_an_export_is_repeated_and_compared(cli):
+    cli(run, "model.source=model", "pipeline=export", "quantize=int8", "hydra.run.dir=first")
+    status, said = cli(rerun, "first", "store=empty")
+    assert (status, said.splitlines()[-1]) == (0, "The weights are identical.")
+    assert "export identical" in said
+    assert " MB " in cli(report, "first")[1]
 
 
 def test_a_hub_source_is_pinned_to_its_commit(shop, llama):

@@ -1,6 +1,7 @@
 """Gathering a sweep's records from its folder, since its jobs may run in other processes."""
 
 import contextlib
+import textwrap
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,7 +51,7 @@ def launcher_errors() -> Iterator[None]:
                 ) from None
         if _raised_in(error) in _EXTRAS:
             raise ShardwrightError(
-                f"The launcher of the sweep's jobs failed: {text.partition(chr(10))[0]}\n"
+                f"The launcher of the sweep's jobs failed: {textwrap.shorten(text, 400)}\n"
                 "Finished work is kept: repeat the command once the cause is gone."
             ) from None
         raise

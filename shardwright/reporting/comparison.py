@@ -29,7 +29,8 @@ def _metric(stage: str, key: str, title: str, pattern: str) -> Figure:
 
 def _weight_bytes(record: RunRecord) -> int | None:
     try:
-        return sum(int(rank["bytes"]) for rank in record.metrics("shard")["ranks"])
+        parts = record.metrics("shard").get("ranks") or [record.metrics("export")]
+        return sum(int(part["bytes"]) for part in parts)
     except (KeyError, TypeError, ValueError):
         return None
 

@@ -18,17 +18,21 @@ class Weights:
 
 
 def weights(old: RunRecord, new: RunRecord) -> Weights:
-    before, after = old.weights, new.weights
-    if not before:  # a record may have only its stages' digests
-        before, after = (_digests(record, "shard") for record in (old, new))
+    makers = _final_makers(old)
+    if old.weights:
+        before, after = (
+            {name: digest for name, digest in record.weights.items() if _stage(name) in makers}
+            for record in (old, new)
+        )
+    else:  # a record may have only its stages' digests
+        before, after = _digests(old, *makers), _digests(new, *makers)
     if not (before and after):
         who = "This run" if before else "The first run"
-        return Weights(None, f"{who} wrote no weights, so there are none to compare.")
+        return Weights(None, f"{who} did not reach its weights, so there are none to compare.")
     if changed := [name for name, *_ in _changes(before, after)]:
         count = f"{len(changed)} of {len({*before, *after})} digests"
         return Weights(False, f"The weights DIFFER, in {count}. The first is {changed[0]}.")
-    makers = {name.partition("/")[0] for name in after}
-    cached = any(new.stages[stage].status == "cached" for stage in makers)
+    cached = any(new.stages[_stage(name)].status == "cached" for name in after)
     remark = " They were taken from the store, not made again." if cached else ""
     return Weights(True, f"The weights are identical.{remark}")
 
@@ -59,6 +63,17 @@ def circumstances(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str, st
         yield from _changes(old.seeds, new.seeds, "seed of ")
         yield from _changes(old.hardware | old.software, new.hardware | new.software)
         yield from _changes(old.packages, new.packages, "package ")
+
+
+def _final_makers(record: RunRecord) -> set[str]:
+    """The stages whose tensors are the result, and not the input of more tensors."""
+    makers = set(map(_stage, record.weights)) or {"shard"}
+    stages = (record.stages[name] for name in makers & record.stages.keys())
+    return makers - {need for stage in stages for need in stage.needs}
+
+
+def _stage(file: str) -> str:
+    return file.partition("/")[0]
 
 
 def _definitions(record: RunRecord) -> dict[str, str]:

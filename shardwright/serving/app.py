@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.runtime.prompts import Prompts
@@ -25,6 +26,14 @@ _CLIENT_LEFT = 499, "The client has left."
 _EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
+class _Events(StreamingResponse):
+    media_type = "text/event-stream"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """With no watch on the client: Api keeps one, for whole answers too."""
+        await self.stream_response(send)
+
+
 @dataclass
 class Api:
     engine: Dispatcher
@@ -37,12 +46,12 @@ class Api:
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
         app.get("/health")(self.health)
-        router = APIRouter(prefix="/v1", dependencies=[Depends(self._admit)])
-        router.get("/models")(self.models)
-        router.get("/models/{name:path}")(self.one_model)
-        router.post("/completions")(self.completions)
-        router.post("/chat/completions")(self.chat)
-        app.include_router(router)
+        # A plain route skips the solving of parameters, which a burst of requests would wait for.
+        app.add_route("/v1/completions", self.completions, ["POST"])
+        app.add_route("/v1/chat/completions", self.chat, ["POST"])
+        app.get("/v1/models")(self.models)
+        app.get("/v1/models/{name:path}")(self.one_model)
+        app.add_middleware(self._guard)
         for kind in (ApiError, ShardwrightError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _refuse)
         return app
@@ -77,8 +86,17 @@ class Api:
     async def chat(self, request: Request) -> Response:
         return await self._answer(request, questions.read_chat, ChatReply)
 
-    async def _admit(self, request: Request) -> None:
-        self.access.check(request.headers)
+    def _guard(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            request, responder = Request(scope), app
+            try:
+                if scope["path"] != "/health":
+                    self.access.check(request.headers)
+            except ApiError as error:
+                responder = await _refuse(request, error)
+            await responder(scope, receive, send)
+
+        return guarded
 
     async def _answer(
         self,
@@ -97,7 +115,7 @@ class Api:
         watcher.add_done_callback(self._watchers.remove)
         reply = kind(question, self.model, self.prompts.tokenizer)
         if question.stream:
-            return StreamingResponse(reply.events(call), 200, _EVENT_HEADERS, "text/event-stream")
+            return _Events(reply.events(call), headers=_EVENT_HEADERS)
         return Response(await reply.whole(call), media_type="application/json")
 
     async def _body(self, request: Request) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
@@ -136,11 +136,10 @@ def _parse(data: bytes, kind: type[Body], **defaults: Any) -> tuple[Body, Reques
 def _each_prompt(prompt: str | list[int | str | list[int]]) -> list[str | list[int]]:
     if isinstance(prompt, str):
         return [prompt]
-    ids = [item for item in prompt if isinstance(item, int)]
-    prompts = [item for item in prompt if not isinstance(item, int)]
-    if ids and prompts:
+    kinds = set(map(type, prompt))
+    if int in kinds and len(kinds) > 1:
         raise ShardwrightError("prompt is text, a list of token ids, or a list of several such.")
-    return prompts or [ids]
+    return cast(list[str | list[int]], [prompt] if kinds <= {int} else prompt)
 
 
 def _text(prompt: str | list[int], prompts: Prompts) -> str:

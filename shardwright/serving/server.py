@@ -100,6 +100,7 @@ class _Server(uvicorn.Server):
             http="httptools",
             ws="none",
             lifespan="off",
+            proxy_headers=False,
             log_level="warning",
             access_log=False,
             timeout_keep_alive=75,  # past the time for which clients and proxies keep a connection

@@ -117,9 +117,7 @@ class Calibrator:
                 moments.add(x, wanted.float() - x)
             pull = weights[f"{half.first}.weight"] @ moments.cross
             self._round(work, half.first, moments.take_hessian(), pull)
-        inner = self._spool(
-            forward.inner(weights, self._next, half.first, x) for x in normed(read)
-        )
+        inner = self._spool(forward.inner(weights, self._next, half.first, x) for x in normed(read))
         if half.second in work.waiting:
             moments, bias = Moments(), weights.get(f"{half.second}.bias", 0)
             for x, residual, wanted in zip(inner, residuals(), float_sum, strict=True):
