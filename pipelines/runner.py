@@ -96,6 +96,8 @@ class Runner:
             return
         key = files.value_digest([recipe, self._digests(stage), survey.identity, survey.ranks])
         slot, forced = Slot.of(self.store, stage.name, key), stage.name in self.force
+        if not slot.path.exists():
+            self._begin_work()  # before the claim, so that a refusal leaves no trace in the store
         self._claims.enter_context(locks.held(slot.users, "waiting for prune", shared=True))
         if artifact := None if forced else slot.find():
             slot.tidy()

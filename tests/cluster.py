@@ -92,6 +92,7 @@ class Cluster(contextlib.ExitStack):
         for name, address in ADDRESSES.items():
             script = f"ip address add {address}/24 dev wire && ip link set wire up"
             subprocess.run(self.on(name, "sh", "-c", script), check=True)
+        wait_until(lambda: all(map(self._has_carrier, ADDRESSES)))
         ssh = str(self.folder / "ssh")
         self.environment |= {"HYDRA_LAUNCHER_EXEC": ssh, "OMPI_MCA_plm_rsh_agent": ssh}
 
@@ -155,6 +156,10 @@ class Cluster(contextlib.ExitStack):
         self.pids[name] = holder.pid
         self.callback(self._halt, name)
         (self.folder / f"{name}.pid").write_text(str(self.pids[name]))
+
+    def _has_carrier(self, name):
+        """The kernel notes it up to a second late, and until then UCX passes the link over."""
+        return b"state UP" in subprocess.check_output(self.on(name, "ip", "link", "show", "wire"))
 
     def _halt(self, name):
         for process in list(self.processes(name)):

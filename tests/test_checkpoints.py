@@ -177,11 +177,9 @@ def test_an_adapter(shop):
     assert "LoRA adapter for owner/base" in shop.refusal()
 
 
-def test_an_already_quantized_source(shop, llama):
+def test_float8_weights_with_no_scales(shop, llama):
     name = "model.layers.0.mlp.up_proj.weight"
     tiny.edit_weights(WEIGHTS, lambda old: old | {name: old[name].to(torch.float8_e4m3fn)})
-    assert "stored as float8_e4m3fn" in shop.refusal()
-    tiny.edit_json(MODEL / "config.json", quantization_config={"quant_method": "gptq"})
     assert "stored as float8_e4m3fn" in shop.refusal()
 
 

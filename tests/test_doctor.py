@@ -134,3 +134,10 @@ def test_a_run_proves_mpi_only_if_it_will_need_it_later(real, monkeypatch, words
         assert refused and "Several ranks need absent" in str(error)
     else:
         assert not refused
+
+
+def test_a_broken_launcher_stops_a_run_before_it_quantizes(real, llama, monkeypatch):
+    monkeypatch.setenv("SHARDWRIGHT_MPIEXEC", "absent")
+    refusal = real.refusal("model.source=model", "quantize=int8", "parallel.tp=2")
+    assert "Several ranks need absent" in refusal
+    assert not Path("store/quantize").exists()

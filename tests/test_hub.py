@@ -70,8 +70,8 @@ def hub(real, llama):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "NO_PROXY": "127.0.0.1",
         }
-        server.run = lambda *words, **more: real.command(
-            *words, "until=convert", env=environment | more
+        server.run = lambda *words, until="convert", **more: real.command(
+            *words, f"until={until}", env=environment | more
         )
         yield server
         server.shutdown()
@@ -113,3 +113,21 @@ def test_a_model_that_cannot_be_had(hub, words, message):
     done = hub.run(*words.split())
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_calibration_data_from_the_hub(hub, real):
+    text = Path("text.txt")
+    text.write_text("A calibration text that goes on, and on, and on. " * 40)
+    hub.files["text.txt"] = text.read_bytes()
+
+    def calibrate(address):
+        words = ["model.source=model", "quantize=awq", "quantize.window=16", "quantize.windows=2"]
+        return hub.run(*words, f"quantize.calibration={address}", until="quantize")
+
+    digests = []
+    for address in ("hf://datasets/owner/tiny/text.txt", text):
+        assert calibrate(address).returncode == 0
+        digests.append(real.last_result()["stages"]["quantize"]["digest"])
+    assert digests[0] == digests[1]
+    assert hub.fetched == ["text.txt"]
+    assert "could not be fetched" in calibrate("hf://datasets/owner/tinny/text.txt").stderr

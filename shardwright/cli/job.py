@@ -12,7 +12,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from shardwright import artifacts, publishing
-from shardwright.cli import recipes
+from shardwright.cli import preflight, recipes
 from shardwright.pipelines import graph
 from shardwright.pipelines.records import Origin, RunRecord
 from shardwright.pipelines.runner import Runner
@@ -104,7 +104,7 @@ def _run(
         record.memory_budget_bytes - host.PARENT,
         _forced(recipe),
         search,
-        lambda remaining: _check_fit(recipe, remaining, runner),
+        lambda remaining: preflight.check(recipe, remaining, runner),
     )
     try:
         runner.run()
@@ -132,20 +132,3 @@ def _forced(recipe: Mapping[str, Any]) -> set[str]:
     for name in names:
         graph.require_stage(name, stages, "force")
     return set(names)
-
-
-def _check_fit(recipe: dict[str, Any], remaining: list[str], runner: Runner) -> None:
-    """The check of `plan`, for the stages that are left."""
-    if "convert" not in runner.stages:
-        return
-    if "convert" in runner.artifacts:
-        spec = artifacts.model(runner.artifacts).spec
-    else:
-        spec = planner.spec_of({**recipe, "model": {**recipe["model"], "config": None}})
-    plan = planner.plan(recipe, remaining, spec)
-    drafts = (path for path in runner.store.glob("*/*.draft/files/**/*") if path.is_file())
-    planner.check_disk(
-        plan, runner.store, already_written=sum(path.stat().st_size for path in drafts)
-    )
-    if plan.problems:
-        raise ShardwrightError(plan.refusal())

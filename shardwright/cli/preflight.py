@@ -1,14 +1,37 @@
-"""The checks of `doctor` that a run needs, made before its first uncached stage."""
+"""The checks of `plan` and `doctor` that a run needs, made before its first uncached stage."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from shardwright import artifacts
 from shardwright.models.layout import Parallel
 from shardwright.pipelines.runner import Runner
+from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.planning import plan as planner
 
 _RANK_STAGES = {"shard", "build"}
 _ENGINE_STAGES = {"validate", "benchmark"}
+
+
+def check(recipe: Mapping[str, Any], remaining: Sequence[str], runner: Runner) -> None:
+    if "convert" in runner.stages:
+        _check_fit(recipe, remaining, runner)
+        check_ranks(recipe, remaining, runner)
+
+
+def _check_fit(recipe: Mapping[str, Any], remaining: Sequence[str], runner: Runner) -> None:
+    if "convert" in runner.artifacts:
+        spec = artifacts.model(runner.artifacts).spec
+    else:
+        spec = planner.spec_of({**recipe, "model": {**recipe["model"], "config": None}})
+    plan = planner.plan(recipe, remaining, spec)
+    drafts = (path for path in runner.store.glob("*/*.draft/files/**/*") if path.is_file())
+    planner.check_disk(
+        plan, runner.store, already_written=sum(path.stat().st_size for path in drafts)
+    )
+    if plan.problems:
+        raise ShardwrightError(plan.refusal())
 
 
 def check_ranks(recipe: Mapping[str, Any], remaining: Sequence[str], runner: Runner) -> None:
