@@ -1,4 +1,4 @@
-"""Paged attention in plain PyTorch: the definition, and what a CPU runs."""
+"""Paged attention in plain PyTorch: the definition, and what a CPU runs for most steps."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,6 +51,23 @@ class Batch:
             self.table[span.slot, seen // PAGE].long() * PAGE + seen % PAGE
             for span, seen in zip(self.spans, ranges, strict=True)
         ]
+
+    @cached_property
+    def lone_history(self) -> range | None:
+        """The history of a step's only token, if its cells are consecutive."""
+        if len(self.positions) > 1:
+            return None
+        (span,) = self.spans
+        pages = self.table[span.slot, : span.position // PAGE + 1].tolist()
+        if pages != list(range(pages[0], pages[0] + len(pages))):
+            return None
+        return range(pages[0] * PAGE, pages[0] * PAGE + span.position + 1)
+
+    @cached_property
+    def rotation_matrix(self) -> Tensor:
+        """What the first token's rotating features are multiplied by."""
+        own, partner = (factors[0, 0] for factors in self.wide_rotation)
+        return own.diag() + partner.diag().roll(len(own) // 2, 0)
 
     @cached_property
     def wide_rotation(self) -> tuple[Tensor, Tensor]:

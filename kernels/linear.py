@@ -11,6 +11,7 @@ from shardwright.kernels.operands import Activation, Linear, Norm
 
 Bound = Callable[[Tensor, Tensor | None], Tensor]
 """A layer with its weights, as a function of the input and the residual."""
+Multiply = Callable[[Tensor, Linear[Tensor]], Tensor]
 
 FP8_MAX = 448.0
 INT8_REACH = 127.50002
@@ -22,19 +23,29 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
-_WIDENED_VALUES = 1 << 19  # of the weight at a time, so that they are still in cache when used
+_ZERO = torch.zeros(())
+WIDENED_VALUES = 1 << 19  # of the weight at a time, so that they are still in cache when used
 
 
 def normalize(x: Tensor, norm: Norm[Tensor]) -> Tensor:
-    if norm.bias is None:
-        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
-    return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    if norm.bias is not None:
+        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    if x.is_cpu and x.numel() == x.shape[-1]:  # rms_norm is a dozen operators there
+        mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / x.shape[-1]
+        return torch.addcmul(_ZERO, x, norm.weight, value=(mean_square + norm.eps) ** -0.5)
+    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def nibbles(packed: Tensor) -> Tensor:
+    """Each half of a byte in a byte of its own, the low one first."""
+    pairs = packed.short()
+    return (pairs << 4).bitwise_or_(pairs).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def dequantize(weight: Tensor, scale: Tensor | None, zero: Tensor | None = None) -> Tensor:
     """Stored rows as float32."""
     if weight.dtype == torch.uint8:
-        values = torch.stack([weight & 15, weight >> 4], dim=-1).float().sub_(8)
+        values = nibbles(weight).float().sub_(8)
     elif weight.dtype == torch.float8_e4m3fn:  # moved into a half's bits, which converts faster
         halves = weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
         values = halves.view(torch.float16).float().mul_(256)
@@ -57,12 +68,14 @@ def round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (x / scale).clamp_(-reach, reach).to(dtype), scale
 
 
+def as_multiplied(x: Tensor, layer: Linear[Tensor]) -> Tensor:
+    return dequantize(*round_rows(x, layer.weight.dtype)) if layer.rounds_input else x
+
+
 def matmul(x: Tensor, layer: Linear[Tensor]) -> Tensor:
     """x @ weight.T in float32, widening a few rows of the weight at a time."""
-    weight = layer.weight
-    if layer.rounds_input:
-        x = dequantize(*round_rows(x, weight.dtype))
-    x, step = x.float(), max(16, _WIDENED_VALUES // x.shape[1])
+    weight, x = layer.weight, as_multiplied(x, layer).float()
+    step = max(16, WIDENED_VALUES // x.shape[1])
     product = x.new_empty(len(x), len(weight))
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
@@ -76,7 +89,7 @@ def linear(
     x: Tensor,
     residual: Tensor | None,
     layer: Linear[Tensor],
-    multiply: Callable[[Tensor, Linear[Tensor]], Tensor] = matmul,
+    multiply: Multiply = matmul,
 ) -> Tensor:
     y = multiply(normalize(x, layer.norm) if layer.norm else x, layer)
     if layer.bias is not None:
@@ -88,4 +101,4 @@ def linear(
         y = _ACTIVATIONS[layer.activation](y)
     if residual is not None:
         y += residual
-    return y.to(x.dtype)
+    return y if y.dtype == x.dtype else y.to(x.dtype)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwright.kernels import attention, linear_cpu, sampling
+from shardwright.kernels import attention_cpu, linear_cpu, sampling
 from shardwright.kernels.attention import Attention, Batch
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import Linear
@@ -23,7 +23,7 @@ class Kernels:
 def kernels_for(device: torch.device) -> Kernels:
     if device.type == "cuda":
         return triton_kernels()
-    return Kernels(linear_cpu.bind, attention.attend, sampling.sample)
+    return Kernels(linear_cpu.bind, attention_cpu.attend, sampling.sample)
 
 
 def triton_kernels() -> Kernels:

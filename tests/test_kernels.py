@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardwright.kernels import attention, linear, linear_cpu, linear_gpu, sampling
+from shardwright.kernels import attention, attention_cpu, linear, linear_cpu, linear_gpu, sampling
 from shardwright.kernels.attention import Attention, Batch, Span
 from shardwright.kernels.operands import PAGE, Linear, Norm
 from shardwright.kernels.suite import triton_kernels
@@ -65,12 +66,14 @@ def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, col
     return Linear(weight.to(device), scale, normal(rows) if bias else None, norm, **form)
 
 
-def check_linear(bind, layer, tokens, dtype, device, tolerance):
+def check_linear(bind, layer, tokens, dtype, device, tolerance, uses=1):
     x = torch.randn(tokens, 384).to(device, dtype)
     residual = (
         None if layer.activation else torch.randn(tokens, len(layer.weight)).to(device, dtype)
     )
-    assert error(bind(layer)(x, residual), linear.linear(x, residual, layer)) < tolerance
+    bound, wanted = bind(layer), linear.linear(x, residual, layer)
+    for _ in range(uses):
+        assert error(bound(x, residual), wanted) < tolerance
 
 
 FORMATS = [
@@ -131,22 +134,55 @@ def test_offsets_past_2_to_the_31():
 
 @pytest.mark.parametrize(("kind", "group"), FORMATS)
 @pytest.mark.parametrize("tokens", [1, 5, 40])
-def test_linear_on_the_cpu_kernels(kind, group, tokens):
-    layer = random_layer(kind, group, torch.bfloat16, "cpu", rows=1104, **FORMS["gated"])
-    tolerance = ROUNDING[kind] if "rounds" in kind else TOLERANCE[torch.bfloat16]
-    check_linear(linear_cpu.bind, layer, tokens, torch.bfloat16, "cpu", tolerance)
+@pytest.mark.parametrize("dtype", list(TOLERANCE))
+def test_linear_on_the_cpu_kernels(kind, group, tokens, dtype):
+    for rows, form in ((1104, "gated"), (2880, "bare"), (7, "layer-norm")):
+        layer = random_layer(kind, group, dtype, "cpu", rows=rows, **FORMS[form])
+        check_linear(linear_cpu.bind, layer, tokens, dtype, "cpu", TOLERANCE[dtype], uses=3)
 
 
-def random_batch(spans, pairs):
-    table = (torch.randperm(len(spans) * 12).view(len(spans), 12)).int().to(DEVICE)
+def test_a_weight_that_is_laid_out_anew_is_not_held_twice():
+    layer = random_layer("int8", 0, torch.bfloat16, "cpu")
+    bound, stored = linear_cpu.bind(layer), weakref.ref(layer.weight)
+    del layer
+    for _ in range(2):
+        bound(torch.ones(1, 384, dtype=torch.bfloat16), None)
+    assert stored() is None
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCE))
+def test_the_norm_of_one_token(dtype):
+    x, norm = (torch.randn(2, 384) * 300).to(dtype), Norm(torch.randn(384).to(dtype), None, 1e-5)
+    assert error(linear.normalize(x[:1], norm), linear.normalize(x, norm)[:1]) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCE))
+@pytest.mark.parametrize(
+    ("position", "window", "pairs"), [(0, 0, 8), (200, 0, 4), (200, 70, 8), (64, 99, 0)]
+)
+def test_attention_of_one_token_on_the_cpu(dtype, position, window, pairs):
+    batch = random_batch([(1, position)], pairs, "cpu", pages=torch.arange(3, 15))
+    assert batch.lone_history == range(3 * PAGE, 3 * PAGE + position + 1)
+    caches = torch.randn(2, 2, 15 * PAGE, 16).to(dtype).repeat(2, 1, 1, 1, 1)
+    twin, layer = (Attention(6, cache, None, 0.25, window) for cache in caches)
+    qkv = torch.randn(1, 10 * 16).to(dtype)
+    wanted = attention.attend(qkv, batch, twin)
+    assert error(attention_cpu.attend(qkv, batch, layer), wanted) < TOLERANCE[dtype]
+    assert error(*caches[:, :, :, int(batch.cells)]) < TOLERANCE[dtype]
+    assert random_batch([(1, 200)], pairs, "cpu").lone_history is None
+
+
+def random_batch(spans, pairs, device=DEVICE, pages=None):
+    pages = torch.randperm(len(spans) * 12) if pages is None else pages
+    table = pages.view(len(spans), 12).int().to(device)
     rows = torch.tensor([0, *(length for length, _ in spans)]).cumsum(0).tolist()
     spans = [Span(rows[n], length, n, position) for n, (length, position) in enumerate(spans)]
     positions = (
-        torch.cat([torch.arange(s.position, s.position + s.length) for s in spans]).int().to(DEVICE)
+        torch.cat([torch.arange(s.position, s.position + s.length) for s in spans]).int().to(device)
     )
-    slots = torch.cat([torch.full([s.length], s.slot) for s in spans]).int().to(DEVICE)
+    slots = torch.cat([torch.full([s.length], s.slot) for s in spans]).int().to(device)
     cells = table[slots, positions // PAGE] * PAGE + positions % PAGE
-    angles = torch.rand(len(slots), pairs, device=DEVICE) * 6
+    angles = torch.rand(len(slots), pairs, device=device) * 6
     rotation = torch.stack([angles.cos(), angles.sin()], 1) if pairs else None
     return Batch(positions, slots, cells, table, sum(s.length == 1 for s in spans), spans, rotation)
 

@@ -121,8 +121,20 @@ def running(blueprint: Blueprint, device: str, tokens: int, resident: bool = Tru
         step = 4 * SCORED_TOKENS * (6 * spec.hidden + 3 * len(layout.mlp))
         step += workspace.stand_in_bytes(blueprint, layout, SCORED_TOKENS) if stands_in else 0
         cache = tokens // PAGE * memory.page_bytes(blueprint, layout)
-        total += parallel.dp * ((sum(parts.values()) if resident else streamed) + step + cache)
+        weights = sum(parts.values()) + _rearranged(blueprint, parts) if resident else streamed
+        total += parallel.dp * (weights + step + cache)
     return total
+
+
+def _rearranged(blueprint: Blueprint, parts: dict[str, int]) -> int:
+    """What the layouts of `kernels/linear_cpu.py` add to a rank's weights."""
+    scheme = blueprint.scheme
+    if memory.tensorrt_target(blueprint):
+        return 0
+    layers = sum(size for part, size in parts.items() if part.startswith("layer"))
+    twice = scheme.floats or (scheme.format, blueprint.spec.dtype) == ("int4", "bfloat16")
+    in_passing = max(parts.values())  # a tied head's copy stays
+    return in_passing + (layers if twice else layers // 10 * (scheme.format == "int8"))
 
 
 def validate(blueprint: Blueprint, device: str, resident: bool) -> Need:

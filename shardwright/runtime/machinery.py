@@ -50,7 +50,7 @@ class RankMachinery:
 
     def load(self, part: str) -> Part:
         path = self._folder / part_file(part)
-        return load_file(path) if self._device.type == "cpu" else _load_on_gpu(path, self._device)
+        return _map(path) if self._device.type == "cpu" else _load_on_gpu(path, self._device)
 
     def bind(self, block: blocks.Block[Tensor]) -> Bound:
         return self._backend.bind(block)
@@ -60,6 +60,14 @@ class RankMachinery:
         scales = None if self._scales is None else self._scales[own]
         attention = attention_of(self._layout, layer, part, self._cache[own], scales, self._alibi)
         return partial(self.kernels.attend, layer=attention)  # type: ignore[call-arg]
+
+
+def _map(path: Path) -> Part:
+    """Only the matrices stay in the file's mapping, which so ends once the kernels let them go."""
+    return {
+        name: tensor if name.endswith(".weight") and tensor.ndim == 2 else tensor.clone()
+        for name, tensor in load_file(path).items()
+    }
 
 
 def _load_on_gpu(path: Path, device: torch.device) -> Part:
