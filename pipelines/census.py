@@ -51,7 +51,7 @@ def _ask(launcher: Launcher, copies: Mapping[str, int], token: Path) -> list[_An
     seconds = min(launcher.idle_timeout or _MOST_SECONDS, _MOST_SECONDS)
     command = processes.python_command(__name__, str(size), variable or "", str(token), threads=1)
     with leftovers.private_folder() as folder, launcher.wrap(command, copies) as job:
-        code, answers = _listen(job, folder / "log", seconds)
+        code, answers = _listen(job, folder / "log", seconds, copies.get(HERE))
         output = processes.last_lines(folder / "log")
     if error := next((answer.error for answer in answers if answer.error), None):
         raise ShardwrightError(error)
@@ -61,7 +61,9 @@ def _ask(launcher: Launcher, copies: Mapping[str, int], token: Path) -> list[_An
     return sorted(answers, key=lambda answer: answer.number)
 
 
-def _listen(job: processes.Command, log: Path, seconds: float) -> tuple[int | None, list[_Answer]]:
+def _listen(
+    job: processes.Command, log: Path, seconds: float, ranks_here: int | None
+) -> tuple[int | None, list[_Answer]]:
     """Until the job ends, a process gives up, or the time is over. Only the first has a status."""
     deadline = time.monotonic() + seconds
     with processes.running(job, log) as process:
@@ -69,6 +71,8 @@ def _listen(job: processes.Command, log: Path, seconds: float) -> tuple[int | No
             code = process.poll()
             lines = re.findall(_MARK + r"(\{.*?\})\r?\n", log.read_text(errors="replace"))
             answers = [files.parse_json(line, _Answer, "A host's answer") for line in lines]
+            if code is None and len(answers) == ranks_here and mpi.ranks_have_left(process.pid):
+                code = 0
             if code is not None or any(one.error for one in answers) or time.monotonic() > deadline:
                 return code, answers
             time.sleep(0.02)

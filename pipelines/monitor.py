@@ -16,7 +16,7 @@ from tqdm import tqdm
 from shardwright.pipelines import failures
 from shardwright.pipelines.job import Job, Status
 from shardwright.pipelines.launchers import HERE
-from shardwright.pipelines.system import files, processes
+from shardwright.pipelines.system import files, mpi, processes
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.processes import Command
 
@@ -44,7 +44,8 @@ def supervise(job: Job, command: Command, log: Path) -> Outcome:
     outcome.timeline = _thinned(outcome.timeline)
     files.flush(job.draft.journal)  # opening it ends a network file system's stale view of it
     if not outcome.error and (
-        process.returncode or not all(map(job.draft.finished_rank, job.pending))
+        (process.returncode and not watch.only_launcher_left)
+        or not all(map(job.draft.finished_rank, job.pending))
     ):
         evidence = failures.Evidence(
             process.returncode, log, statuses, watch.peaks, outcome.peak_rss_bytes
@@ -57,6 +58,7 @@ class _Watch:
     def __init__(self, job: Job) -> None:
         self.outcome = Outcome()
         self.peaks: dict[int, int] = {}
+        self.only_launcher_left = False
         self._job, self._started = job, time.monotonic()
         self._statuses: dict[int, Status] = {}
         self._heard = [self._started] * job.workers
@@ -67,7 +69,7 @@ class _Watch:
         waiter.start()
         with _bar(self._job) as bar:
             waiter.join(_SAMPLE_SECONDS)
-            while waiter.is_alive() and not self._has_failed():
+            while waiter.is_alive() and not (self._has_failed() or self._is_over(process.pid)):
                 self._sample(process.pid)
                 self._listen()
                 self.outcome.error = self._timeout()
@@ -82,6 +84,14 @@ class _Watch:
     def _has_failed(self) -> bool:
         """A launcher does not always end the others when a rank on another host gives up."""
         return bool(self.outcome.error or any(one.error for one in self._statuses.values()))
+
+    def _is_over(self, pid: int) -> bool:
+        job = self._job
+        if job.workers > 1 and set(job.hosts) == {HERE}:
+            self.only_launcher_left = not failures.working(job, self._statuses) and (
+                mpi.ranks_have_left(pid)
+            )
+        return self.only_launcher_left
 
     def _sample(self, pid: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from shardwright.pipelines.system import leftovers
 from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.processes import Command
+from shardwright.pipelines.system.processes import Command, tree
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -76,6 +76,11 @@ def spread(command: Command, copies: Mapping[str, int], options: Sequence[str]) 
         environment |= _OPEN_MPI
     launcher = [mpiexec, *flags, *options, "-n", str(sum(copies.values()))]
     return Command([*launcher, *command.arguments], environment, _REMOTE_GRACE)
+
+
+def ranks_have_left(launcher: int) -> bool:
+    """Of a job from `launch` whose ranks had started. gforker often idles for 2 s after that."""
+    return len(tree(launcher)) <= 1
 
 
 def _maker(mpiexec: str) -> str | None:

@@ -11,6 +11,7 @@ Extent = tuple[int, int]
 """The windows, and the tokens of each."""
 
 _TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
+_FREED = 120 * host.MB  # blocks that the allocator keeps for reuse
 _STAGING = 500 * host.MB  # the blocks that pass through the host, and Triton's compiler
 
 
@@ -23,20 +24,24 @@ def spills(spec: ModelSpec, extent: Extent, device: str, budget: int) -> bool:
     needed = _working_bytes(spec, extent, device) + activation_bytes(spec, extent, device)
     if device == "cuda":
         return needed > 0.9 * (hardware.free_for_each(1) - memory.CUDA_CONTEXT)
-    return host.torch_process(device) + needed > budget
+    return _process_bytes(spec) + needed > budget
 
 
 def host_need(spec: ModelSpec, extent: Extent, device: str, budget: int) -> host.Need:
     if device == "cuda":
         return host.Need(host.torch_process(device) + _STAGING)
     kept = 0 if spills(spec, extent, device, budget) else activation_bytes(spec, extent, device)
-    return host.Need(host.torch_process(device) + _working_bytes(spec, extent, device) + kept)
+    return host.Need(_process_bytes(spec) + _working_bytes(spec, extent, device) + kept)
 
 
 def activation_bytes(spec: ModelSpec, extent: Extent, device: str) -> int:
     """Both streams at two points of a layer, and what the widest matrix reads."""
     item = ITEM_BYTES[spec.dtype] if device == "cuda" else 4
     return math.prod(extent) * item * ((4 + spec.parallel_residual) * spec.hidden + _widest(spec))
+
+
+def _process_bytes(spec: ModelSpec) -> int:
+    return host.torch_process("cpu") + host.tokenizer_bytes(spec.vocab) + _FREED
 
 
 def _working_bytes(spec: ModelSpec, extent: Extent, device: str) -> int:

@@ -20,14 +20,15 @@ MB = 1_000_000
 PARENT = 50 * MB
 """The command itself. What is left of the budget is the stages'."""
 
-_PYTHON = 26 * MB
+_PYTHON = 31 * MB
 _HUB = 110 * MB  # the client, and a chunk of each file that it is fetching
 _NUMPY = 13 * MB
 _MPI = 17 * MB
 _TOKENIZER_BYTES_A_TOKEN = 900
 _TENSORRT = 210 * MB
-_TRANSFORMERS = 290 * MB
+_TRANSFORMERS = 350 * MB
 _CUDA = 1400 * MB
+_MOST_THREADS = 16
 
 SCORED_TOKENS = 512
 """The tokens whose logits and activations validation holds at a time."""
@@ -62,39 +63,39 @@ def download(from_hub: bool) -> Need:
 
 
 def convert(vocab: int, has_tokenizer: bool) -> Need:
-    return Need(_PYTHON + has_tokenizer * (_TOKENIZER_BYTES_A_TOKEN * vocab))
+    return Need(_PYTHON + has_tokenizer * tokenizer_bytes(vocab))
+
+
+def tokenizer_bytes(vocab: int) -> int:
+    return _TOKENIZER_BYTES_A_TOKEN * vocab
 
 
 def scanning(budget: int, cores: int | None = None) -> Streaming:
-    """How plain rounding finds its scales."""
-    return _pace(6, 1, budget, cores)
+    """How plain rounding finds its scales. It makes one pass over a block, so large ones do."""
+    return _pace(6, 1, (min(cores or resources.cores(), _MOST_THREADS), 1 << 20), budget)
 
 
 def streaming(scheme: Scheme, ranks: int, budget: int, cores: int | None = None) -> Streaming:
-    """How the ranks write their slices."""
-    return _pace(8 if scheme.method == "none" else 20, ranks, budget, cores)
-
-
-def _pace(value_bytes: int, ranks: int, budget: int, cores: int | None) -> Streaming:
-    """The fastest way within the budget, or else the smallest. The model's size plays no part.
-
-    `value_bytes` is what each value of a block takes, with its temporaries.
-    """
+    """How the ranks write their slices: the fastest way within the budget, or else the smallest."""
     cores = cores or resources.cores()
     for processes in range(min(ranks, cores), 0, -1):
         # Two threads a core: one computes while the other waits for the disk. A block should fit
         # the processor's cache, but many threads need larger ones, or they queue for Python's lock.
-        most = min(2 * (cores // processes), 16)
-        for threads, block in (
-            (most, 1 << 18 if most <= 4 else 1 << 20),
-            (2, 1 << 18),
-            (1, 1 << 16),
-        ):
-            size = _PYTHON + _NUMPY + _MPI * (processes > 1) + threads * block * value_bytes
-            choice = Streaming(size, processes, threads, block)
-            if size * processes <= budget:
-                return choice
+        threads = min(2 * (cores // processes), _MOST_THREADS)
+        fastest = threads, 1 << 18 if threads <= 4 else 1 << 20
+        choice = _pace(8 if scheme.method == "none" else 14, processes, fastest, budget)
+        if choice.process_bytes * processes <= budget:
+            break
     return choice
+
+
+def _pace(value_bytes: int, processes: int, fastest: tuple[int, int], budget: int) -> Streaming:
+    """`value_bytes` is what each value of a block takes, with its temporaries."""
+    for threads, block in (fastest, (2, 1 << 18), (1, 1 << 16)):
+        size = _PYTHON + _NUMPY + _MPI * (processes > 1) + threads * block * value_bytes
+        if size * processes <= budget:
+            break
+    return Streaming(size, processes, threads, block)
 
 
 def build(ranks: int, backend: str, compiles_kernels: bool) -> Need:

@@ -30,6 +30,7 @@ from shardwright.quantization.settings import Settings, choose_scheme
 Recipe = Mapping[str, Any]
 
 _HEADER_ENTRY_BYTES = 96
+_TOKEN_FILE_BYTES = 50  # of a tokenizer's files, for each token
 
 
 @dataclass
@@ -202,12 +203,9 @@ def _alternatives(recipe: Recipe, spec: ModelSpec, gpu: Gpu) -> Iterator[str]:
 
 def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
     ranks, fits = blueprint.parallel.ranks, host.engine_fits(blueprint, device, budget)
-    name = recipe["model"]["source"]
-    from_hub = not (name and source.is_folder(name))
-    has_tokenizer = from_hub or any(Path(name).glob("*token*"))
     needs = {
-        "download": host.download(from_hub),
-        "convert": host.convert(blueprint.spec.vocab, has_tokenizer),
+        "download": host.download(_is_from_hub(recipe)),
+        "convert": host.convert(blueprint.spec.vocab, _has_tokenizer(recipe)),
         "quantize": _quantize_need(Settings(**recipe["quantize"]), blueprint.spec, device, budget),
         "shard": host.streaming(blueprint.scheme, ranks, budget),
         "export": host.streaming(blueprint.scheme, 1, budget),
@@ -225,6 +223,15 @@ def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) 
             key: replace(need, processes=min(need.processes, most)) for key, need in needs.items()
         }
     return {key: need.within(budget) for key, need in needs.items()}
+
+
+def _is_from_hub(recipe: Recipe) -> bool:
+    name = recipe["model"]["source"]
+    return not (name and source.is_folder(name))
+
+
+def _has_tokenizer(recipe: Recipe) -> bool:
+    return _is_from_hub(recipe) or any(Path(recipe["model"]["source"]).glob("*token*"))
 
 
 def _quantize_need(settings: Settings, spec: ModelSpec, device: str, budget: int) -> host.Need:
@@ -255,6 +262,7 @@ def _disk_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) 
         return sum(shard.nbytes + _HEADER_ENTRY_BYTES for part in parts for shard in part)
 
     return {
+        "convert": _has_tokenizer(recipe) * _TOKEN_FILE_BYTES * blueprint.spec.vocab,
         "quantize": _quantize_disk(Settings(**recipe["quantize"]), blueprint, device, budget),
         "shard": ranks(blueprint.parallel),
         "export": ranks(Parallel()),

@@ -169,7 +169,10 @@ def _connection(peer: socket.socket, timeout: float) -> Connection:
 
 
 def _see_off(process: subprocess.Popen[bytes], output: Path) -> None:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_LEAVING_SECONDS)  # ranks leave by themselves once their connections close
+    deadline = time.monotonic() + _LEAVING_SECONDS  # ranks leave once their connections close
+    while process.poll() is None and time.monotonic() < deadline:
+        if mpi.ranks_have_left(process.pid):
+            break
+        time.sleep(0.01)
     if text := output.read_text(errors="replace").strip():
         log.info("The ranks' output:\n%s", text)
