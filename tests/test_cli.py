@@ -74,6 +74,7 @@ def test_runs_at_once_publish_one_engine(real, llama):
     tables = [run.communicate(timeout=120)[0] for run in runs]
     assert [run.returncode for run in runs] == [0] * 4
     assert sum("quantize  ran" in table for table in tables) == 1
+    assert len(list(Path("outputs").glob("*/*/result.json"))) == 4
     assert engines.open_manifest(Path("engine")).scheme.method == "int8"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwright import artifacts
 from shardwright.models.layout import Parallel
+from shardwright.pipelines import inventory
 from shardwright.pipelines.runner import Runner
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.planning import plan as planner
@@ -26,10 +27,7 @@ def _check_fit(recipe: Mapping[str, Any], remaining: Sequence[str], runner: Runn
     else:
         spec = planner.spec_of({**recipe, "model": {**recipe["model"], "config": None}})
     plan = planner.plan(recipe, remaining, spec)
-    drafts = (path for path in runner.store.glob("*/*.draft/files/**/*") if path.is_file())
-    planner.check_disk(
-        plan, runner.store, already_written=sum(path.stat().st_size for path in drafts)
-    )
+    planner.check_disk(plan, runner.store, inventory.unfinished_bytes(runner.store))
     if plan.problems:
         raise ShardwrightError(plan.refusal())
 

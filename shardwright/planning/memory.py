@@ -14,7 +14,7 @@ from shardwright.pipelines.system.resources import format_size
 CUDA_CONTEXT = 600_000_000
 """What the driver takes from a GPU for each process."""
 
-_LIBRARY_WORKSPACES = 650_000_000  # cuBLAS, loaded kernels, the allocator's rounding
+_LIBRARY_WORKSPACES = 700_000_000  # cuBLAS, loaded kernels, the allocator's rounding
 _ROUNDING = 2 << 20  # the allocator hands out large blocks in such steps
 _CUBLAS = 40 << 20  # its workspace, which the first long step allocates
 _GRAPH_BYTES_A_LAYER = 100_000

@@ -2,12 +2,9 @@
 
 import math
 import shutil
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-from hydra.utils import instantiate
 
 from shardwright import hardware
 from shardwright.checkpoints import source
@@ -18,19 +15,14 @@ from shardwright.kernels.operands import PAGE
 from shardwright.models import tensors
 from shardwright.models.config import Corrections, corrected, load_config, model_spec
 from shardwright.models.layout import Parallel, rank_layouts
-from shardwright.models.shards import rank_parts
 from shardwright.models.spec import ModelSpec
 from shardwright.pipelines.system import resources
 from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.pipelines.system.resources import format_size
-from shardwright.planning import calibration, host, memory
+from shardwright.planning import costs, host, memory
+from shardwright.planning.costs import Recipe
 from shardwright.quantization.calibration import texts
 from shardwright.quantization.settings import Settings, choose_scheme
-
-Recipe = Mapping[str, Any]
-
-_HEADER_ENTRY_BYTES = 96
-_TOKEN_FILE_BYTES = 50  # of a tokenizer's files, for each token
 
 
 @dataclass
@@ -85,19 +77,15 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
         export_limits.check(spec, blueprint.scheme)
     free = _free_for_a_rank(recipe, gpu, blueprint.parallel)
     components, missing, pages = _fullest_rank(blueprint, free)
+
+    def of_stages(sizes: dict[str, int]) -> dict[str, int]:
+        return {name: size for name, size in sizes.items() if name in stages}
+
     result = Plan(
         tensors.parameter_count(spec),
         budget,
-        {
-            name: size
-            for name, size in _host_bytes(recipe, blueprint, device, budget - host.PARENT).items()
-            if name in stages
-        },
-        {
-            name: size
-            for name, size in _disk_bytes(recipe, blueprint, device, budget - host.PARENT).items()
-            if name in stages
-        },
+        of_stages(costs.host_bytes(recipe, blueprint, device, budget - host.PARENT)),
+        of_stages(costs.disk_bytes(recipe, blueprint, device, budget - host.PARENT)),
         gpu.name if gpu else None,
         components,
         None if free is None else int(free * blueprint.gpu_fraction),
@@ -192,78 +180,9 @@ def _alternatives(recipe: Recipe, spec: ModelSpec, gpu: Gpu) -> Iterator[str]:
         for name, group, key, value in ladder:
             try:
                 blueprint = _blueprint({**recipe, group: {**recipe[group], key: value}}, spec)
-                if not _fullest_rank(blueprint, _free_for_a_rank(recipe, gpu, blueprint.parallel))[
-                    1
-                ]:
+                free = _free_for_a_rank(recipe, gpu, blueprint.parallel)
+                if not _fullest_rank(blueprint, free)[1]:
                     yield f"{name}={value}"
                     break
             except ShardwrightError:
                 break
-
-
-def _host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
-    ranks, fits = blueprint.parallel.ranks, host.engine_fits(blueprint, device, budget)
-    needs = {
-        "download": host.download(_is_from_hub(recipe)),
-        "convert": host.convert(blueprint.spec.vocab, _has_tokenizer(recipe)),
-        "quantize": _quantize_need(Settings(**recipe["quantize"]), blueprint.spec, device, budget),
-        "shard": host.streaming(blueprint.scheme, ranks, budget),
-        "export": host.streaming(blueprint.scheme, 1, budget),
-        "build": host.build(
-            ranks, recipe["backend"]["name"], hardware.is_here(recipe["gpu"], recipe["device"])
-        ),
-        "validate": host.validate(blueprint, device, resident=fits),
-    }
-    if fits:
-        needs["benchmark"] = host.Need(
-            min(host.running(blueprint, device, host.SCORED_TOKENS), budget)
-        )
-    if most := instantiate(recipe["launcher"]).most_at_once():
-        needs = {
-            key: replace(need, processes=min(need.processes, most)) for key, need in needs.items()
-        }
-    return {key: need.within(budget) for key, need in needs.items()}
-
-
-def _is_from_hub(recipe: Recipe) -> bool:
-    name = recipe["model"]["source"]
-    return not (name and source.is_folder(name))
-
-
-def _has_tokenizer(recipe: Recipe) -> bool:
-    return _is_from_hub(recipe) or any(Path(recipe["model"]["source"]).glob("*token*"))
-
-
-def _quantize_need(settings: Settings, spec: ModelSpec, device: str, budget: int) -> host.Need:
-    if settings.calibrates:
-        return calibration.host_need(spec, settings.extent(spec), device, budget)
-    return host.IDLE if settings.method == "none" else host.scanning(budget)
-
-
-def _quantize_disk(settings: Settings, blueprint: Blueprint, device: str, budget: int) -> int:
-    spec, scheme, size = blueprint.spec, blueprint.scheme, 0
-    for tensor in tensors.model_tensors(spec) if settings.method != "none" else ():
-        shape, item = tensor.shape(spec), tensors.ITEM_BYTES[spec.dtype]
-        if scheme.applies_to(tensor):
-            size += shape[0] * scheme.groups(shape[1]) * item + _HEADER_ENTRY_BYTES
-        if settings.calibrates and tensor.layer is not None and len(shape) == 1:
-            size += shape[0] * item + _HEADER_ENTRY_BYTES
-        elif settings.calibrates and tensor.layer is not None and scheme.applies_to(tensor):
-            size += math.prod(shape) // scheme.values_per_byte + _HEADER_ENTRY_BYTES
-    if settings.calibrates and calibration.spills(spec, settings.extent(spec), device, budget):
-        size += calibration.activation_bytes(spec, settings.extent(spec), device)
-    return size
-
-
-def _disk_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
-    def ranks(parallel: Parallel) -> int:
-        layouts = rank_layouts(blueprint.spec, parallel)
-        parts = (part for one in layouts for part in rank_parts(one, blueprint.scheme).values())
-        return sum(shard.nbytes + _HEADER_ENTRY_BYTES for part in parts for shard in part)
-
-    return {
-        "convert": _has_tokenizer(recipe) * _TOKEN_FILE_BYTES * blueprint.spec.vocab,
-        "quantize": _quantize_disk(Settings(**recipe["quantize"]), blueprint, device, budget),
-        "shard": ranks(blueprint.parallel),
-        "export": ranks(Parallel()),
-    }
