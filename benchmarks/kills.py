@@ -168,9 +168,9 @@ def trial(folder, reference, seed):
     """One kill and its resume, from a store that has the stages before the chosen one."""
     chance, stages = random.Random(seed), list(reference["seconds"])
     (stage,) = chance.choices(stages, [ODDS[name] for name in stages])
-    blow, delay = chance.choice(BLOWS), chance.random() * (reference["seconds"][stage] + 0.05)
-    last = max(stage, "build", key=STAGES.index)
-    while True:
+    blow, last = chance.choice(BLOWS), max(stage, "build", key=STAGES.index)
+    while True:  # a blow that misses does not count
+        delay = chance.random() * (reference["seconds"][stage] + 0.05)
         with Site(folder / "trial", folder / "model", last) as site:
             for name in STAGES[: STAGES.index(stage)]:
                 shutil.copytree(folder / "reference/store" / name, site.folder / "store" / name)
@@ -178,7 +178,6 @@ def trial(folder, reference, seed):
                 hit = next((name for name in STAGES if name not in site.finished_stages()), None)
                 hit = hit if hit in STAGES[: STAGES.index(last) + 1] else "publishing"
                 return hit, blow, check_resume(site, reference["weights"])
-        delay *= chance.random()  # it missed, and does not count
 
 
 def main():
