@@ -47,7 +47,7 @@ stages:
   validate:
     _target_: shardwright.stages.validate.run
     survey: shardwright.stages.validate.survey
-    version: 1
+    version: 2
     needs: [convert, quantize, shard, build]
     files: ["${validate.text}"]
     settings:
@@ -56,7 +56,7 @@ stages:
   benchmark:
     _target_: shardwright.stages.benchmark.run
     survey: shardwright.stages.benchmark.survey
-    version: 1
+    version: 2
     needs: [convert, shard, build, validate]
     settings:
       device: ${device}
