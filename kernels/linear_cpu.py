@@ -89,7 +89,7 @@ class _Tiles:
     def _one(self, x: Tensor) -> Tensor:
         self._factors.copy_(x)
         if self._scale is None:
-            return torch.embedding_bag(*self._operands, True)[0].view(1, -1)
+            return torch._embedding_bag_forward_only(*self._operands, True)[0].view(1, -1)
         sums: Tensor = _BYTE_BAG(*self._operands, None, True)
         return sums.view(1, -1)
 
