@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -83,11 +84,12 @@ def _calibrate(
     from shardwright.quantization.quantized import QuantizedCheckpoint
 
     result = QuantizedCheckpoint(artifacts.checkpoint(context.inputs), scheme, context.output)
-    extent, layers = (len(windows), len(windows[0])), range(model.spec.layers)
-    spill = context.scratch if spills(model.spec, extent, device, context.memory) else None
+    found = replace(settings, windows=len(windows), window=len(windows[0]))
+    layers = range(model.spec.layers)
+    spill = context.scratch if spills(model.spec, found, device, context.memory) else None
     calibrator = Calibrator(result, windows, device, spill, context.progress(len(layers)))
     reports: list[Report] = []
     for layer in layers:  # one by one: none may start after another has failed
         write = partial(calibrator.write_layer, layer=layer)
         reports += context.write_files({part_file(layer_part(layer)): write}).values()
-    return math.prod(extent), reports
+    return sum(map(len, windows)), reports

@@ -59,7 +59,7 @@ def _has_tokenizer(recipe: Recipe) -> bool:
 
 def _quantize_need(settings: Settings, spec: ModelSpec, device: str, budget: int) -> host.Need:
     if settings.calibrates:
-        return calibration.host_need(spec, settings.extent(spec), device, budget)
+        return calibration.host_need(spec, settings, device, budget)
     return host.IDLE if settings.method == "none" else host.scanning(budget)
 
 
@@ -73,8 +73,8 @@ def _quantize_disk(settings: Settings, blueprint: Blueprint, device: str, budget
             size += shape[0] * item + _HEADER_ENTRY_BYTES
         elif settings.calibrates and tensor.layer is not None and scheme.applies_to(tensor):
             size += math.prod(shape) // scheme.values_per_byte + _HEADER_ENTRY_BYTES
-    if settings.calibrates and calibration.spills(spec, settings.extent(spec), device, budget):
-        size += calibration.activation_bytes(spec, settings.extent(spec), device)
+    if settings.calibrates and calibration.spills(spec, settings, device, budget):
+        size += calibration.activation_bytes(spec, settings, device)
     return size
 
 

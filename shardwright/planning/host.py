@@ -108,9 +108,8 @@ def build(ranks: int, backend: str, compiles_kernels: bool) -> Need:
 def running(blueprint: Blueprint, device: str, tokens: int, resident: bool = True) -> int:
     """All ranks of an engine whose cache holds `tokens`, and the process that drives them."""
     spec, parallel = blueprint.spec, blueprint.parallel
-    total = parallel.world * (torch_process(device) + _MPI) + (parallel.world > 1) * (
-        _PYTHON + _NUMPY
-    )
+    driver = tokenizer_bytes(spec.vocab) + (parallel.world > 1) * (_PYTHON + _NUMPY)
+    total = parallel.world * (torch_process(device) + _MPI) + driver
     target = memory.tensorrt_target(blueprint)
     stands_in = bool(target and not library.fits_device(target, device))
     if device == "cuda" and not stands_in:
