@@ -9,7 +9,7 @@ from shardwright.planning import host, memory
 from shardwright.quantization.settings import Settings
 
 _TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
-_FREED = 120 * host.MB  # blocks that the allocator keeps for reuse
+_FREED = 160 * host.MB  # blocks that the allocator keeps for reuse
 _STAGING = 500 * host.MB  # the blocks that pass through the host, and Triton's compiler
 
 
