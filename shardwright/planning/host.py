@@ -72,7 +72,7 @@ def tokenizer_bytes(vocab: int) -> int:
 
 def scanning(budget: int, cores: int | None = None) -> Streaming:
     """How plain rounding finds its scales. It makes one pass over a block, so large ones do."""
-    return _pace(6, 1, (min(cores or resources.cores(), _MOST_THREADS), 1 << 20), budget)
+    return _pace(9, 1, (min(cores or resources.cores(), _MOST_THREADS), 1 << 20), budget)
 
 
 def streaming(scheme: Scheme, ranks: int, budget: int, cores: int | None = None) -> Streaming:
@@ -83,7 +83,7 @@ def streaming(scheme: Scheme, ranks: int, budget: int, cores: int | None = None)
         # the processor's cache, but many threads need larger ones, or they queue for Python's lock.
         threads = min(2 * (cores // processes), _MOST_THREADS)
         fastest = threads, 1 << 18 if threads <= 4 else 1 << 20
-        choice = _pace(8 if scheme.method == "none" else 14, processes, fastest, budget)
+        choice = _pace(8 if scheme.method == "none" else 19, processes, fastest, budget)
         if choice.process_bytes * processes <= budget:
             break
     return choice
