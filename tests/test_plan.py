@@ -57,9 +57,8 @@ def test_the_planned_disk_is_what_is_written(planned, shop, llama, method):
     words = (f"quantize={method}", "parallel.tp=4", *CALIBRATION)
     expected = planned("model.source=model", *words)["disk_bytes"]
     shop.build(*words)
-    assert sum(
-        path.stat().st_size for path in Path("store").rglob("*.safetensors")
-    ) == pytest.approx(expected, rel=0.02)
+    written = [*Path("store").rglob("*.safetensors"), *Path("store").rglob("tokenizer/*")]
+    assert sum(path.stat().st_size for path in written) == pytest.approx(expected, rel=0.02)
 
 
 def test_a_budget_that_is_too_small_names_the_least(shop, llama):

@@ -21,7 +21,7 @@ from shardwright.quantization.settings import Settings
 Recipe = Mapping[str, Any]
 
 _HEADER_ENTRY_BYTES = 96
-_TOKEN_FILE_BYTES = 50  # of a tokenizer's files, for each token
+_TOKEN_FILE_BYTES = 43  # of a tokenizer's files for each token, as in SmolLM2's
 
 
 def host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
