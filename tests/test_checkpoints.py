@@ -181,6 +181,8 @@ def test_float8_weights_with_no_scales(shop, llama):
     name = "model.layers.0.mlp.up_proj.weight"
     tiny.edit_weights(WEIGHTS, lambda old: old | {name: old[name].to(torch.float8_e4m3fn)})
     assert "stored as float8_e4m3fn" in shop.refusal()
+    tiny.edit_json(MODEL / "config.json", quantization_config={"quant_method": "gptq"})
+    assert "stored as float8_e4m3fn" in shop.refusal()
 
 
 class MakesAFolder:

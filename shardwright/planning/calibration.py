@@ -6,6 +6,7 @@ from shardwright import hardware
 from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import ITEM_BYTES, layer_tensors
 from shardwright.planning import host, memory
+from shardwright.quantization.scheme import Scheme
 from shardwright.quantization.settings import Settings
 
 _TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
@@ -36,7 +37,7 @@ def activation_bytes(spec: ModelSpec, settings: Settings, device: str) -> int:
     """The float stream at three points of a layer. Fitting adds ours, and a matrix's input."""
     item = ITEM_BYTES[spec.dtype] if device == "cuda" else 4
     ours = (1 + spec.parallel_residual) * spec.hidden + _widest(spec)
-    return math.prod(settings.extent(spec)) * item * (3 * spec.hidden + ours * _fits(settings))
+    return math.prod(settings.extent(spec)) * item * (3 * spec.hidden + ours * _is_fitted(settings))
 
 
 def _process_bytes(spec: ModelSpec) -> int:
@@ -50,11 +51,11 @@ def _working_bytes(spec: ModelSpec, settings: Settings, device: str) -> int:
     tokens = min(windows, windows_at_once(length, device)) * length
     largest = spec.hidden * spec.mlp_width * (1 + spec.gated)
     chunk = tokens * (8 * spec.hidden + 5 * _widest(spec))
-    return 4 * (layer + chunk + 4 * largest + 3 * _widest(spec) ** 2 * _fits(settings))
+    return 4 * (layer + chunk + 4 * largest + 3 * _widest(spec) ** 2 * _is_fitted(settings))
 
 
-def _fits(settings: Settings) -> bool:
-    return settings.method != "smoothquant"
+def _is_fitted(settings: Settings) -> bool:
+    return not Scheme(settings.method).quantizes_activations
 
 
 def _widest(spec: ModelSpec) -> int:

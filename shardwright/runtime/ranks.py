@@ -170,9 +170,7 @@ def _connection(peer: socket.socket, timeout: float) -> Connection:
 
 def _see_off(process: subprocess.Popen[bytes], output: Path) -> None:
     deadline = time.monotonic() + _LEAVING_SECONDS  # ranks leave once their connections close
-    while process.poll() is None and time.monotonic() < deadline:
-        if mpi.ranks_have_left(process.pid):
-            break
+    while not mpi.ranks_have_left(process.pid) and time.monotonic() < deadline:
         time.sleep(0.01)
     if text := output.read_text(errors="replace").strip():
         log.info("The ranks' output:\n%s", text)
