@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from shardwright import Engine
-from shardwright.benchmarking import Case, measure, warm_up
+from shardwright.runtime.benchmark import Case, measure, warm_up
 
 
 def run_ours(folder, cases, settings):

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from shardwright import Engine
-from shardwright.benchmarking import Case, measure
 from shardwright.planning import memory
+from shardwright.runtime.benchmark import Case, measure
 
 SAMPLED = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.1}
 
@@ -43,7 +43,7 @@ def main(folder):
         state = [*vars(worker._slots).values(), *vars(worker._slots.sampler).values()]
         peaks["sampler"] += sum(tensor.nbytes for tensor in state if torch.is_tensor(tensor))
         planned = memory.fixed_bytes(engine.manifest, worker.layout)
-        cache = engine.readiness.pages * memory.page_bytes(engine.manifest, worker.layout)
+        cache = engine.worker_info.pages * memory.page_bytes(engine.manifest, worker.layout)
         peaks["all"] = free - torch.cuda.mem_get_info()[0] - cache
         planned["all"] = sum(planned.values())
     for name, peak in peaks.items():

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 from measure import SHARDWRIGHT
 
-from shardwright.pipelines.draft import Draft
+from shardwright.pipelines.staging import StagingDir
 
 # The last two import torch, and cost five times as much.
 ODDS = {"download": 2, "convert": 2, "quantize": 3, "shard": 5, "build": 3, "validate": 1}
@@ -97,7 +97,7 @@ class Site:
         return {
             draft.with_suffix("") / name: record.mtime_ns
             for draft in self.folder.glob("store/*/*.draft")
-            for name, record in Draft(draft).finished_files().items()
+            for name, record in StagingDir(draft).finished_files().items()
             if name.endswith(".safetensors")
         }
 

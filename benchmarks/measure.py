@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from shardwright.pipelines.system.processes import tree
+from shardwright.system.processes import tree
 
 SHARDWRIGHT = [sys.executable, "-P", "-m", "shardwright"]
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from build_time import PEERS
 from measure import SHARDWRIGHT, measure
 
-from shardwright import engines
-from shardwright.quantization.calibration import texts
+from shardwright.engines.folder import TOKENIZER, read_manifest
 from shardwright.quantization.settings import Settings
-from shardwright.runtime.tokenizer import load_tokenizer
+from shardwright.tokenization import datasets
+from shardwright.tokenization.tokenizer import load_tokenizer
 
 
 def run_ours(options, row, work):
@@ -38,11 +38,11 @@ def run_ours(options, row, work):
 
 def run_peer(options, method, engine, work):
     """On the windows that ours had."""
-    manifest = engines.read_manifest(engine)
+    manifest = read_manifest(engine)
     settings = Settings(method, calibration=options.calibration, windows=options.windows)
-    tokenizer = load_tokenizer(engine / engines.TOKENIZER, manifest.tokenizer)
+    tokenizer = load_tokenizer(engine / TOKENIZER, manifest.tokenizer)
     windows = Path(work, "windows.json")
-    windows.write_text(json.dumps(texts.windows(settings, manifest.spec, tokenizer)))
+    windows.write_text(json.dumps(datasets.windows(settings, manifest.spec, tokenizer)))
     target = options.keep or f"{work}/peer"
     usage = measure(
         [options.peer_python, PEERS, "calibrate", options.model, target, method, windows]

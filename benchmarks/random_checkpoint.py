@@ -15,7 +15,7 @@ import numpy as np
 from shapes import SHAPES
 
 from shardwright.checkpoints import safetensors
-from shardwright.checkpoints.floats import from_float32
+from shardwright.formats.floats import from_float32
 from shardwright.models.config import Corrections, corrected, model_spec
 from shardwright.models.families import family_of, meta
 from shardwright.models.families.family import Origin

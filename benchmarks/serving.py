@@ -21,8 +21,9 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwright import Engine, engines
-from shardwright.benchmarking import Case, measure
+from shardwright import Engine
+from shardwright.engines.folder import read_manifest
+from shardwright.runtime.benchmark import Case, measure
 
 WARM_UP_ROUNDS = 2
 
@@ -99,7 +100,7 @@ def server(folder):
 
 
 def served(folder, case, rounds):
-    vocab, random = engines.read_manifest(Path(folder)).spec.vocab, np.random.default_rng(0)
+    vocab, random = read_manifest(Path(folder)).spec.vocab, np.random.default_rng(0)
     prompts = random.integers(vocab, size=(rounds, case.batch_size, case.input_tokens)).tolist()
     with server(folder) as port:
         return [asyncio.run(one_round(port, case, batch)) for batch in prompts]

@@ -22,7 +22,7 @@ class Span(NamedTuple):
 
 
 @dataclass
-class Batch:
+class AttentionMetadata:
     """The tokens of one step, packed with no padding. Single tokens come first."""
 
     positions: Tensor
@@ -94,7 +94,7 @@ class Attention:
     k_norm: Norm[Tensor] | None = None
 
 
-def attend(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
+def attend(qkv: Tensor, batch: AttentionMetadata, layer: Attention) -> Tensor:
     """Store the tokens' keys and values, then let each token attend to its sequence so far."""
     queries = _rotate_and_store(qkv, batch, layer)
     outputs = [
@@ -104,7 +104,7 @@ def attend(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
     return torch.cat(outputs).flatten(1).to(qkv.dtype)
 
 
-def _rotate_and_store(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
+def _rotate_and_store(qkv: Tensor, batch: AttentionMetadata, layer: Attention) -> Tensor:
     _, kv_heads, _, size = layer.cache.shape
     heads = qkv.view(len(qkv), -1, size)
     q_end, k_end = layer.heads, layer.heads + kv_heads

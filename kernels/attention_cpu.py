@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.kernels import attention as plain
-from shardwright.kernels.attention import Attention, Batch
+from shardwright.kernels.attention import Attention, AttentionMetadata
 
 
-def attend(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
+def attend(qkv: Tensor, batch: AttentionMetadata, layer: Attention) -> Tensor:
     """It may overwrite `qkv`."""
     extras = layer.cache_scales, layer.alibi, layer.q_norm, batch.query_scales
     cells = batch.lone_history

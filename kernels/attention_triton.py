@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch
-from shardwright.kernels.attention import Attention, Batch
+from shardwright.kernels.attention import Attention, AttentionMetadata
 from shardwright.kernels.launch import Value, await_previous, jit
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.rowwise_triton import round_to
@@ -19,7 +19,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _MOST_SPLITS = 64
 
 
-def attend(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
+def attend(qkv: Tensor, batch: AttentionMetadata, layer: Attention) -> Tensor:
     tokens, (_, kv_heads, cells, size) = len(qkv), layer.cache.shape
     queries, out = (
         qkv.new_empty(tokens, layer.heads * size),
@@ -81,7 +81,7 @@ def attend(qkv: Tensor, batch: Batch, layer: Attention) -> Tensor:
     return out
 
 
-def _tiles(batch: Batch, tokens: int) -> Tensor:
+def _tiles(batch: AttentionMetadata, tokens: int) -> Tensor:
     """Later tiles of a span have more to read, so they start first."""
     tiles = [
         (span.row + start, min(tokens, span.length - start))

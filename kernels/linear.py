@@ -69,7 +69,7 @@ def round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def as_multiplied(x: Tensor, layer: Linear[Tensor]) -> Tensor:
-    return dequantize(*round_rows(x, layer.weight.dtype)) if layer.rounds_input else x
+    return dequantize(*round_rows(x, layer.weight.dtype)) if layer.quantize_activations else x
 
 
 def matmul(x: Tensor, layer: Linear[Tensor]) -> Tensor:

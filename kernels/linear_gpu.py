@@ -64,7 +64,7 @@ def ways(layer: Linear[Tensor], size: int) -> list[Way]:
     if not _is_half(layer) or packing.unit_of(layer) < least_unit:
         return [Way("vendor")]
     ours = [Way("matmul", tiling) for tiling in tilings.for_matmul(layer, size)]
-    if layer.scale is None or (layer.rounds_input and size > 128):
+    if layer.scale is None or (layer.quantize_activations and size > 128):
         return [Way("vendor"), *ours]
     return [*ours, Way("vendor")]
 
@@ -75,7 +75,7 @@ def runner(layer: Linear[Tensor], way: Way) -> plain.Bound:
     if way.kernel == "matmul":
         return partial(matmul_triton.matmul, layer=layer, tiling=matmul_triton.Tiling(*way.tiling))
     weight, scale = layer.weight, layer.scale
-    if layer.rounds_input and weight.shape[0] % 16 == weight.shape[1] % 16 == 0:
+    if layer.quantize_activations and weight.shape[0] % 16 == weight.shape[1] % 16 == 0:
         assert scale is not None
         if weight.dtype == torch.int8:
             return partial(_int8, layer=layer)

@@ -37,7 +37,9 @@ class Tiling(NamedTuple):
 def matmul(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Tiling) -> Tensor:
     (tokens, columns), width = x.shape, len(layer.weight) // (1 + layer.gated)
     out = x.new_empty(tokens, width)
-    x, token_scales = prepare(x, layer.norm, layer.weight.dtype if layer.rounds_input else None)
+    x, token_scales = prepare(
+        x, layer.norm, layer.weight.dtype if layer.quantize_activations else None
+    )
     grid = (
         triton.cdiv(tokens, tiling.tokens),
         triton.cdiv(len(layer.weight), tiling.rows),

@@ -35,5 +35,5 @@ class Linear(Generic[T]):
     """The activation of the first half of the features multiplies the second half."""
     zero: T | None = None
     """Of the scale's shape and dtype: a weight is (its value - zero) * scale."""
-    rounds_input: bool = False
+    quantize_activations: bool = False
     """The input may be rounded to the weight's 8-bit type, with a scale for each token."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwright.kernels import attention_cpu, linear_cpu, sampling
-from shardwright.kernels.attention import Attention, Batch
+from shardwright.kernels.attention import Attention, AttentionMetadata
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import Linear
 from shardwright.kernels.sampling import SamplerState
@@ -16,7 +16,7 @@ from shardwright.kernels.sampling import SamplerState
 @dataclass(frozen=True)
 class Kernels:
     bind: Callable[[Linear[Tensor]], Bound]
-    attend: Callable[[Tensor, Batch, Attention], Tensor]
+    attend: Callable[[Tensor, AttentionMetadata, Attention], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, SamplerState], Tensor]
 
 

@@ -41,7 +41,10 @@ def for_matvec(layer: Linear[Tensor]) -> list[matvec_triton.Tiling]:
 
 
 def for_matmul(layer: Linear[Tensor], tokens: int) -> list[matmul_triton.Tiling]:
-    block, unpacks = min(max(tokens, 16), 128), layer.scale is not None and not layer.rounds_input
+    block, unpacks = (
+        min(max(tokens, 16), 128),
+        layer.scale is not None and not layer.quantize_activations,
+    )
     options = (_PACKED if unpacks else _DIRECT)[block]
     if unpacks and block == 64 and len(layer.weight) >= 128 * launch.processors():
         options = [options[1], *options]

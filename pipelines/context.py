@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from shardwright.pipelines.draft import FinishedRank
 from shardwright.pipelines.job import Job, Status
-from shardwright.pipelines.system import files, resources
-from shardwright.pipelines.system.progress import Advance
+from shardwright.pipelines.staging import FinishedRank
+from shardwright.system import files, resources
+from shardwright.system.progress import Advance
 
 _REPORT_SECONDS = 0.2
 
@@ -24,9 +24,9 @@ class Context:
         """The artifacts of the stages in `needs`, by name."""
         self.rank = rank
         self.ranks = job.ranks or 1
-        self.output = job.draft.files / (f"rank-{rank}" if job.ranks else "")
+        self.output = job.staging.files / (f"rank-{rank}" if job.ranks else "")
         """The folder to write into."""
-        self.scratch = job.draft.scratch / f"rank-{rank}"
+        self.scratch = job.staging.scratch / f"rank-{rank}"
         """A folder on the store's disk that is deleted afterwards."""
         self.threads = job.threads
         self.memory = job.memory
@@ -64,10 +64,10 @@ class Context:
         """
 
         def write(name: str) -> Any:
-            if kept := self._job.draft.finished_file(self._stored_name(name)):
+            if kept := self._job.staging.finished_file(self._stored_name(name)):
                 return kept.result
             result = writers[name](self.output / name)
-            self._job.draft.finish_file(self._stored_name(name), result)
+            self._job.staging.finish_file(self._stored_name(name), result)
             return result
 
         with ThreadPoolExecutor(at_once) as pool:
@@ -81,7 +81,7 @@ class Context:
             files.write_json(self._job.status_file(self.rank), self._status)
 
     def finish(self, metrics: dict[str, Any]) -> None:
-        draft = self._job.draft
+        draft = self._job.staging
         names = [self._stored_name(name) for name in files.files_under(self.output)]
         for name in names:
             kept = draft.finished_file(name)
@@ -92,4 +92,4 @@ class Context:
         self.report()
 
     def _stored_name(self, name: str) -> str:
-        return (self.output / name).relative_to(self._job.draft.files).as_posix()
+        return (self.output / name).relative_to(self._job.staging.files).as_posix()

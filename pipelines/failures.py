@@ -6,9 +6,9 @@ from pathlib import Path
 
 from shardwright.pipelines.job import Job, Status
 from shardwright.pipelines.launchers import HERE
-from shardwright.pipelines.system import deaths, mpi, processes, resources
-from shardwright.pipelines.system.errors import Killed, disk_full
-from shardwright.pipelines.system.resources import format_size
+from shardwright.system import exit_cause, mpi, processes, resources
+from shardwright.system.errors import Killed, disk_full
+from shardwright.system.resources import format_size
 
 _FULL_BYTES = 1 << 18
 _KEPT = "repeat the command: finished work is kept."
@@ -26,15 +26,15 @@ class Evidence:
 
 def explain(job: Job, evidence: Evidence) -> str:
     # On a full disk a rank cannot write down its error, and libraries word theirs in many ways.
-    if resources.free_disk(job.draft.path) < _FULL_BYTES:
-        return disk_full(job.draft.path.parents[1])
+    if resources.free_disk(job.staging.path) < _FULL_BYTES:
+        return disk_full(job.staging.path.parents[1])
     for rank, status in evidence.statuses.items():
         if status.killed:
             return _killed(status.killed, _totals(evidence))
         if status.error:
             return f"rank {_label(job, rank)}: {status.error}" if job.ranks else status.error
     output = evidence.log.read_text(errors="replace")
-    if deaths.was_killed(evidence.code, output):
+    if exit_cause.was_killed(evidence.code, output):
         return _killed(*_victim(job, evidence, output))
     remedy = f" {mpi.NO_START}" * (
         job.workers > 1 and not (job.number_variable or evidence.statuses)
@@ -79,7 +79,7 @@ def _victim(job: Job, evidence: Evidence, output: str) -> tuple[str, str]:
     """Who was killed, and how much memory was in use."""
     statuses, launched = evidence.statuses, job.hosts != (HERE,)
     numbers = {status.pid: job.worker_of(rank) for rank, status in statuses.items()}
-    worker = deaths.victim(output, numbers) if launched else 0
+    worker = exit_cause.victim(output, numbers) if launched else 0
     if worker is None:
         name = "The launcher" if evidence.code < 0 else who(job, working(job, statuses))
         return name, _totals(evidence)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwright.pipelines.system.errors import ShardwrightError, suggestion
+from shardwright.system.errors import ShardwrightError, suggestion
 
 
 @dataclass(frozen=True)

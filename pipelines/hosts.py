@@ -8,9 +8,9 @@ from pathlib import Path
 
 from shardwright.pipelines.graph import Survey
 from shardwright.pipelines.launchers import HERE
-from shardwright.pipelines.system import files, locks, resources
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.resources import format_size
+from shardwright.system import files, locks, resources
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.resources import format_size
 
 LOCKS = ".hosts"
 """The store's folder for the locks of hosts."""

@@ -3,17 +3,17 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardwright.pipelines.draft import Draft
 from shardwright.pipelines.graph import Stage
+from shardwright.pipelines.staging import StagingDir
 from shardwright.pipelines.store import Artifact
-from shardwright.pipelines.system.processes import IDLE_VARIABLE, Command, python_command
+from shardwright.system.processes import IDLE_VARIABLE, Command, python_command
 
 
 @dataclass(frozen=True)
 class Job:
     stage: Stage
     inputs: dict[str, Artifact]
-    draft: Draft
+    staging: StagingDir
     search: tuple[Path, ...]
     ranks: int | None
     """None for a stage that is one process and writes to the top of its artifact."""
@@ -32,7 +32,7 @@ class Job:
 
     @property
     def file(self) -> Path:
-        return self.draft.scratch / "job.json"
+        return self.staging.scratch / "job.json"
 
     def command(self) -> Command:
         """What each of its processes runs."""
@@ -50,7 +50,7 @@ class Job:
         return self.pending.index(rank) % self.workers
 
     def status_file(self, rank: int) -> Path:
-        return self.draft.scratch / f"rank-{rank}.status"
+        return self.staging.scratch / f"rank-{rank}.status"
 
 
 @dataclass

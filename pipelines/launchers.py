@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwright.pipelines.system import files, leftovers, mpi
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.processes import IDLE_SECONDS, Command
+from shardwright.system import cleanup, files, mpi
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.processes import IDLE_SECONDS, Command
 
 HERE = ""
 """In place of a host's name: this host, with nothing in between."""
@@ -68,7 +68,7 @@ class Launcher:
         elif copies[HERE] == 1:
             yield command
         else:
-            with leftovers.private_folder() as folder:
+            with cleanup.private_folder() as folder:
                 yield mpi.launch(command, copies[HERE], folder)
 
 

@@ -16,9 +16,9 @@ from tqdm import tqdm
 from shardwright.pipelines import failures
 from shardwright.pipelines.job import Job, Status
 from shardwright.pipelines.launchers import HERE
-from shardwright.pipelines.system import files, mpi, processes
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.processes import Command
+from shardwright.system import files, mpi, processes
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.processes import Command
 
 _SAMPLE_SECONDS = 0.1
 _TIMELINE_POINTS = 200
@@ -42,10 +42,10 @@ def supervise(job: Job, command: Command, log: Path) -> Outcome:
     for sizes in _own_peaks(job, statuses):
         watch.note(sizes)
     outcome.timeline = _thinned(outcome.timeline)
-    files.flush(job.draft.journal)  # opening it ends a network file system's stale view of it
+    files.flush(job.staging.journal)  # opening it ends a network file system's stale view of it
     if not outcome.error and (
         (process.returncode and not watch.only_launcher_left)
-        or not all(map(job.draft.finished_rank, job.pending))
+        or not all(map(job.staging.finished_rank, job.pending))
     ):
         evidence = failures.Evidence(
             process.returncode, log, statuses, watch.peaks, outcome.peak_rss_bytes

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardwright.pipelines.system import files
+from shardwright.system import files
 
 RESULT = "result.json"
 

@@ -16,8 +16,8 @@ from shardwright.pipelines.job import Job
 from shardwright.pipelines.launchers import Launcher
 from shardwright.pipelines.records import RunRecord, StageRecord
 from shardwright.pipelines.store import Artifact, Slot, locked
-from shardwright.pipelines.system import files, leftovers, locks
-from shardwright.pipelines.system.errors import ShardwrightError, describe
+from shardwright.system import cleanup, files, locks
+from shardwright.system.errors import ShardwrightError, describe
 
 log = logging.getLogger(__name__)
 
@@ -77,10 +77,10 @@ class Runner:
 
     def prove_local_mpi(self) -> None:
         """Refuse now if this host cannot run an MPI job."""
-        from shardwright.pipelines import census
+        from shardwright.pipelines import host_probe
 
         if not self._mpi_works:
-            census.rehearse(self.launcher)
+            host_probe.rehearse(self.launcher)
             self._mpi_works = True
 
     def _recipe(self, stage: Stage) -> object:
@@ -114,7 +114,7 @@ class Runner:
     def _begin_work(self) -> None:
         if not self._working:
             self._working = True
-            leftovers.sweep()
+            cleanup.sweep()
             self.before_work(remaining := self._remaining())
             if any((self.stages[name].ranks or 1) > 1 for name in remaining[1:]):
                 self.prove_launcher()
@@ -130,16 +130,16 @@ class Runner:
 
     def _make(self, stage: Stage, survey: Survey, slot: Slot, entry: StageRecord) -> Artifact:
         if stage.name in self.force:
-            slot.draft.discard()
-        slot.draft.open()
+            slot.staging.discard()
+        slot.staging.open()
         ranks = stage.ranks or survey.ranks
-        pending = tuple(rank for rank in range(ranks or 1) if not slot.draft.finished_rank(rank))
+        pending = tuple(rank for rank in range(ranks or 1) if not slot.staging.finished_rank(rank))
         if pending:
             places = self._places(ranks or 1, len(pending), survey)
             job = self._job(stage, slot, ranks, pending, places)
             with hosts.turn(self.store, places, stage.name, survey.alone):
                 self._execute(job, entry)
-        results = [slot.draft.finished_rank(rank) for rank in range(ranks or 1)]
+        results = [slot.staging.finished_rank(rank) for rank in range(ranks or 1)]
         finished = [result for result in results if result]
         metrics = [result.metrics for result in finished]
         watched = {path: stamp for result in finished for path, stamp in result.watched.items()}
@@ -155,9 +155,9 @@ class Runner:
     def _other_hosts(self) -> list[Host]:
         if not self.launcher.has_hosts:
             return []
-        from shardwright.pipelines import census
+        from shardwright.pipelines import host_probe
 
-        return census.take(self.launcher, self.store, self.memory)
+        return host_probe.take(self.launcher, self.store, self.memory)
 
     def _job(
         self,
@@ -171,7 +171,7 @@ class Runner:
         return Job(
             stage,
             self._inputs(stage),
-            slot.draft,
+            slot.staging,
             self.search,
             ranks,
             pending,
@@ -192,16 +192,16 @@ class Runner:
             with self.launcher.wrap(command, Counter(job.hosts)) as launch:
                 outcome = supervise(job, launch, stage_log)
         finally:
-            leftovers.sweep()  # of an engine that the stage had started
+            cleanup.sweep()  # of an engine that the stage had started
         entry.peak_rss_bytes = outcome.peak_rss_bytes
         entry.peak_process_rss_bytes = outcome.peak_process_rss_bytes
         entry.memory_timeline = outcome.timeline
         for artifact in self.artifacts.values():
             if changed := artifact.changed_source():
-                job.draft.discard()
+                job.staging.discard()
                 raise ShardwrightError(f"{changed} changed during the run. Repeat the command.")
         if outcome.error:
-            job.draft.tidy()
+            job.staging.tidy()
             raise ShardwrightError(f"{job.stage.name} failed: {outcome.error}\nLog: {stage_log}")
 
     def _digests(self, stage: Stage) -> dict[str, str]:

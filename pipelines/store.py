@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from shardwright.pipelines.draft import Draft
-from shardwright.pipelines.system import files, locks
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.files import FileRecord
+from shardwright.pipelines.staging import StagingDir
+from shardwright.system import files, locks
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.files import FileRecord
 
 MANIFEST = "artifact.json"
 
@@ -58,8 +58,8 @@ class Slot:
         return cls(store / stage / key)
 
     @property
-    def draft(self) -> Draft:
-        return Draft(self.path.with_suffix(".draft"))
+    def staging(self) -> StagingDir:
+        return StagingDir(self.path.with_suffix(".draft"))
 
     @property
     def users(self) -> Path:
@@ -90,7 +90,7 @@ class Slot:
     def commit(
         self, metrics: dict[str, Any], watched: dict[str, str], inputs: dict[str, str]
     ) -> Artifact:
-        draft = self.draft
+        draft = self.staging
         manifest = Manifest(1, draft.finished_files(), metrics, watched, inputs)
         files.write_manifest(draft.files / MANIFEST, manifest)
         for folder in {(draft.files / name).parent for name in [*manifest.files, MANIFEST]}:
@@ -101,10 +101,10 @@ class Slot:
 
     def tidy(self) -> None:
         """Beside a finished artifact, clear the lock and the draft of a run that was killed."""
-        if self.maker.exists() or self.draft.path.exists():
+        if self.maker.exists() or self.staging.path.exists():
             with locks.attempt(self.maker) as abandoned:
                 if abandoned:
-                    self.draft.discard()
+                    self.staging.discard()
 
 
 def locked(path: Path, what: str) -> AbstractContextManager[None]:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shardwright.pipelines.system.errors import ShardwrightError, suggestion
+from shardwright.system.errors import ShardwrightError, suggestion
 
 
 def source_of(target: str, search: Sequence[Path]) -> Path:

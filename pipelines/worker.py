@@ -9,18 +9,18 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from shardwright.pipelines import pulse, targets
+from shardwright.pipelines import heartbeat, targets
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.job import Job, Status
-from shardwright.pipelines.system import files, mpi
-from shardwright.pipelines.system.errors import Killed, ShardwrightError, describe
-from shardwright.pipelines.system.processes import become_worker
+from shardwright.system import files, mpi
+from shardwright.system.errors import Killed, ShardwrightError, describe
+from shardwright.system.processes import become_worker
 
 
 def main(job: Job) -> None:
     rank = job.pending[0]
     try:
-        with job.draft.writing(), mpi.membership(job.workers, job.number_variable) as number:
+        with job.staging.writing(), mpi.membership(job.workers, job.number_variable) as number:
             for rank in job.share(number):
                 run_rank(job, rank)
     except BaseException as error:
@@ -38,7 +38,7 @@ def run_rank(job: Job, rank: int) -> None:
     logging.basicConfig(format=f"%(asctime)s {label} %(levelname)s %(message)s", force=True)
     logging.getLogger().setLevel(logging.INFO)
     context = Context(job, rank)
-    with pulse.while_busy(context.report, job.idle_timeout):
+    with heartbeat.while_busy(context.report, job.idle_timeout):
         function = targets.load(job.stage.target, job.search)
         context.finish(_as_metrics(function(context, **job.stage.settings)))
 

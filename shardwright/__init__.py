@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardwright.pipelines.context import Context
     from shardwright.pipelines.graph import Survey
-    from shardwright.pipelines.system.errors import ShardwrightError
     from shardwright.runtime.engine import Engine
     from shardwright.runtime.request import Completion, Request
+    from shardwright.system.errors import ShardwrightError
 
 __all__ = ["Completion", "Context", "Engine", "Request", "ShardwrightError", "Survey"]
 
@@ -16,7 +16,7 @@ _HOMES = {
     "Context": "pipelines.context",
     "Engine": "runtime.engine",
     "Request": "runtime.request",
-    "ShardwrightError": "pipelines.system.errors",
+    "ShardwrightError": "system.errors",
     "Survey": "pipelines.graph",
 }
 

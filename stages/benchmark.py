@@ -4,12 +4,13 @@ from importlib import metadata
 from itertools import product
 from typing import Any
 
-from shardwright import artifacts, hardware
 from shardwright.backends.tensorrt.library import why_plans_cannot_run
+from shardwright.engines import artifacts
 from shardwright.kernels.operands import PAGE
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
 from shardwright.planning import host
+from shardwright.system import hardware
 
 _DEFAULTS = {
     "cpu": {"batch_sizes": [1, 4], "lengths": [[32, 32]]},
@@ -33,7 +34,7 @@ def survey(inputs: artifacts.Inputs, memory: int, device: str, sweep: dict[str, 
 def run(context: Context, device: str, sweep: dict[str, Any]) -> dict[str, Any]:
     import numpy as np
 
-    from shardwright.benchmarking import Case, measure, warm_up
+    from shardwright.runtime.benchmark import Case, measure, warm_up
     from shardwright.runtime.engine import Engine
 
     contents, device = artifacts.engine(context.inputs), hardware.settle_device(device)
@@ -48,11 +49,11 @@ def run(context: Context, device: str, sweep: dict[str, Any]) -> dict[str, Any]:
             warm_up(engine, case, random)
             results.append(measure(engine, case, random))
             advance(1)
-        readiness = engine.readiness
+        worker_info = engine.worker_info
     return {
         **results[0],
-        "device": readiness.device,
-        "gpu_bytes": readiness.memory_bytes,
-        "cache_tokens": (readiness.pages - 1) * PAGE,
+        "device": worker_info.device,
+        "gpu_bytes": worker_info.memory_bytes,
+        "cache_tokens": (worker_info.pages - 1) * PAGE,
         "cases": results,
     }

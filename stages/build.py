@@ -3,13 +3,14 @@
 from importlib import metadata
 from typing import Any
 
-from shardwright import artifacts, hardware
-from shardwright.engines import Manifest, Target, settle_limits
+from shardwright.engines import artifacts
+from shardwright.engines.manifest import Manifest, Target, settle_limits
 from shardwright.models.layout import Parallel
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
-from shardwright.pipelines.system.files import write_json
 from shardwright.planning import host
+from shardwright.system import hardware
+from shardwright.system.files import write_json
 
 
 def survey(inputs: artifacts.Inputs, memory: int, **settings: Any) -> Survey:
@@ -32,7 +33,7 @@ def run(context: Context, **settings: Any) -> dict[str, Any]:
             manifest, context.rank, context.output, store, context.progress
         )
     if hardware.is_here(settings["gpu"], settings["device"]):
-        from shardwright.runtime.rehearsal import compile_kernels
+        from shardwright.runtime.warmup import compile_kernels
 
         metrics["kernels"] = compile_kernels(
             manifest, context.rank, context.output, context.scratch, context.threads

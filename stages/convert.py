@@ -3,16 +3,16 @@
 import shutil
 from typing import Any
 
-from shardwright.artifacts import MODEL, SOURCE, VIEWS, Model
 from shardwright.checkpoints import tokenizer_files
 from shardwright.checkpoints.convert import open_checkpoint
 from shardwright.checkpoints.source import Source
-from shardwright.engines import TOKENIZER
+from shardwright.engines.artifacts import MODEL, SOURCE, VIEWS, Model
+from shardwright.engines.folder import TOKENIZER
 from shardwright.models.config import Corrections
 from shardwright.models.tensors import parameter_count
 from shardwright.pipelines.context import Context
-from shardwright.pipelines.system.files import read_json, write_json
-from shardwright.runtime.tokenizer import load_tokenizer
+from shardwright.system.files import read_json, write_json
+from shardwright.tokenization.tokenizer import load_tokenizer
 
 
 def run(context: Context, **corrections: Any) -> dict[str, Any]:

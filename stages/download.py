@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from shardwright.artifacts import SOURCE, Inputs
 from shardwright.checkpoints import source as sources
+from shardwright.engines.artifacts import SOURCE, Inputs
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
-from shardwright.pipelines.system.files import write_json
+from shardwright.system.files import write_json
 
 
 def survey(inputs: Inputs, memory: int, source: str, revision: str | None) -> Survey:

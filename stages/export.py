@@ -4,13 +4,14 @@ import shutil
 from functools import partial
 from typing import Any
 
-from shardwright import artifacts, engines
+from shardwright.engines import artifacts
+from shardwright.engines.folder import TOKENIZER
 from shardwright.exporting import layout
 from shardwright.exporting.writing import write_part
 from shardwright.models.config import CONFIG
 from shardwright.pipelines.context import Context
-from shardwright.pipelines.system.files import write_json
 from shardwright.planning import host
+from shardwright.system.files import write_json
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -29,6 +30,6 @@ def run(context: Context) -> dict[str, Any]:
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     write_json(context.output / "model.safetensors.index.json", index)
     write_json(context.output / CONFIG, layout.config(source.checkpoint, source.scheme))
-    for path in (context.inputs["convert"].path / engines.TOKENIZER).glob("*"):
+    for path in (context.inputs["convert"].path / TOKENIZER).glob("*"):
         shutil.copyfile(path, context.output / path.name)
     return {"bytes": size}

@@ -7,15 +7,16 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from shardwright import artifacts, engines, hardware
+from shardwright.engines import artifacts
+from shardwright.engines.folder import TOKENIZER
 from shardwright.models.shards import part_file
 from shardwright.models.tensors import Tensor, layer_part, model_tensors
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
-from shardwright.pipelines.system import files, resources
 from shardwright.planning import host
 from shardwright.quantization.scheme import Scheme
 from shardwright.quantization.settings import Settings, choose_scheme
+from shardwright.system import files, hardware, resources
 
 if TYPE_CHECKING:
     from shardwright.quantization.quantized import Report
@@ -24,9 +25,9 @@ if TYPE_CHECKING:
 def survey(inputs: artifacts.Inputs, memory: int, device: str, recipe: dict[str, Any]) -> Survey:
     if not (settings := Settings(**recipe)).calibrates:
         return Survey()
-    from shardwright.quantization.calibration import texts
+    from shardwright.tokenization import datasets
 
-    text = files.file_digest(texts.locate(settings.calibration))
+    text = files.file_digest(datasets.locate(settings.calibration))
     return Survey(identity=[text, hardware.numerics(device), resources.cores()])
 
 
@@ -72,15 +73,15 @@ def _round_plainly(context: Context, scheme: Scheme, matrices: list[Tensor]) -> 
 def _calibrate(
     context: Context, scheme: Scheme, settings: Settings, device: str
 ) -> tuple[int, list["Report"]]:
-    from shardwright.quantization.calibration import texts
-    from shardwright.runtime.tokenizer import load_tokenizer
+    from shardwright.tokenization import datasets
+    from shardwright.tokenization.tokenizer import load_tokenizer
 
     model, device = artifacts.model(context.inputs), hardware.settle_device(device)
-    folder = context.inputs["convert"].path / engines.TOKENIZER
-    windows = texts.windows(settings, model.spec, load_tokenizer(folder, model.tokenizer))
+    folder = context.inputs["convert"].path / TOKENIZER
+    windows = datasets.windows(settings, model.spec, load_tokenizer(folder, model.tokenizer))
 
+    from shardwright.calibration.layers import Calibrator
     from shardwright.planning.calibration import spills
-    from shardwright.quantization.calibration.layers import Calibrator
     from shardwright.quantization.quantized import QuantizedCheckpoint
 
     result = QuantizedCheckpoint(artifacts.checkpoint(context.inputs), scheme, context.output)

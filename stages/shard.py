@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from shardwright import artifacts
+from shardwright.engines import artifacts
 from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.models.shards import part_file, rank_parts
 from shardwright.pipelines.context import Context
@@ -17,7 +17,7 @@ def survey(inputs: artifacts.Inputs, memory: int, tp: int, pp: int) -> Survey:
 
 
 def run(context: Context, tp: int, pp: int) -> dict[str, Any]:
-    from shardwright.sharding import write_part
+    from shardwright.engines.sharding import write_part
 
     source = artifacts.quantized(context.inputs)
     layout = rank_layouts(source.checkpoint.spec, Parallel(tp, pp))[context.rank]

@@ -3,10 +3,11 @@
 from importlib import metadata
 from typing import Any
 
-from shardwright import artifacts, hardware
+from shardwright.engines import artifacts
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
 from shardwright.planning import host
+from shardwright.system import hardware
 
 
 def survey(inputs: artifacts.Inputs, memory: int, device: str, checks: dict[str, Any]) -> Survey:

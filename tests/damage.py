@@ -12,14 +12,15 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardwright import ShardwrightError, engines
+from shardwright import ShardwrightError
 from shardwright.checkpoints import convert, source, tokenizer_files
 from shardwright.cli import recipes
+from shardwright.engines.folder import open_manifest
 from shardwright.models.config import Corrections
 from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.pipelines.store import Slot
-from shardwright.pipelines.system import files
 from shardwright.planning import plan
+from shardwright.system import files
 
 MEMORY_BYTES = 1 << 30
 SECONDS_A_FILE = 5
@@ -109,7 +110,7 @@ def derive(spec):
 
 
 def engine(path):
-    manifest = engines.open_manifest(path.parent)
+    manifest = open_manifest(path.parent)
     assert 1 <= manifest.parallel.world <= 1 << 30
     assert min(manifest.limits.max_batch_size, manifest.limits.max_seq_len) > 0
     derive(manifest.spec)

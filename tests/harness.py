@@ -13,14 +13,15 @@ import hydra
 import numpy as np
 import torch
 
-from shardwright import Engine, ShardwrightError, engines
+from shardwright import Engine, ShardwrightError
 from shardwright.cli import recipes
 from shardwright.cli.job import run_job
+from shardwright.engines.folder import open_manifest, rank_folder, read_manifest
 from shardwright.pipelines import monitor, worker
-from shardwright.pipelines.system.errors import describe
-from shardwright.runtime import ranks
+from shardwright.runtime import mpi_executor
 from shardwright.runtime.collectives import Collectives
-from shardwright.runtime.worker import Seat, Worker
+from shardwright.runtime.worker import DeviceInfo, Worker
+from shardwright.system.errors import describe
 from shardwright.validation.samples import DEFAULT_TEXT
 
 CALIBRATION = (f"quantize.calibration={DEFAULT_TEXT}", "quantize.window=64", "quantize.windows=20")
@@ -91,7 +92,7 @@ def statuses(record):
 
 
 def weights_of(engine):
-    files = engines.open_manifest(Path(engine)).files
+    files = open_manifest(Path(engine)).files
     return {name: record.digest for name, record in files.items() if name.endswith(".safetensors")}
 
 
@@ -118,7 +119,7 @@ def assert_close_when_rounded(engine, model):
 
 def play_in_process(monkeypatch):
     monkeypatch.setattr(monitor, "supervise", _run_here)
-    monkeypatch.setattr(ranks, "MpiExecutor", ThreadExecutor)
+    monkeypatch.setattr(mpi_executor, "MpiExecutor", ThreadExecutor)
 
 
 def _run_here(job, command, log):
@@ -161,18 +162,20 @@ class ThreadExecutor:
     """Each rank is a thread."""
 
     def __init__(self, engine, parallel, options):
-        manifest, self.parallel, tp = engines.read_manifest(engine), parallel, parallel.tp
+        manifest, self.parallel, tp = read_manifest(engine), parallel, parallel.tp
         board, mail = [None] * parallel.world, [queue.Queue() for _ in range(parallel.world)]
         barriers = [threading.Barrier(tp) for _ in range(parallel.world // tp)]
         self.workers, self.answers = [], deque()
         for rank in range(parallel.world):
-            own, seat = rank % parallel.ranks, Seat(torch.device(options.device), 1 << 31)
+            own, seat = rank % parallel.ranks, DeviceInfo(torch.device(options.device), 1 << 31)
             collectives = ThreadCollectives(rank, tp, board, barriers[rank // tp], mail)
             self.workers.append(
-                Worker(engines.rank_folder(engine, own), manifest, own, seat, collectives, options)
+                Worker(rank_folder(engine, own), manifest, own, seat, collectives, options)
             )
         self.threads = [ThreadPoolExecutor(1) for _ in self.workers]
-        self.readiness = min((one.readiness for one in self.workers), key=lambda ready: ready.pages)
+        self.worker_info = min(
+            (one.worker_info for one in self.workers), key=lambda ready: ready.pages
+        )
 
     def submit(self, replica, step):
         members = range(replica * self.parallel.ranks, (replica + 1) * self.parallel.ranks)

@@ -13,8 +13,8 @@ import onnx
 import tensorrt_rtx
 import torch
 
-from shardwright import hardware
 from shardwright.backends.tensorrt import library, stand_in
+from shardwright.system import hardware
 
 STREAM = 7
 RTX_ONLY = ("ComputeCapability", "IRuntimeCache", "DynamicShapesKernelSpecializationStrategy")

@@ -12,9 +12,9 @@ from harness import CALIBRATION, assert_matches, logprobs, weights_of
 from safetensors.torch import load_file
 
 from shardwright import ShardwrightError
+from shardwright.calibration import solving
+from shardwright.calibration.layers import Calibrator
 from shardwright.planning import calibration
-from shardwright.quantization.calibration import solving
-from shardwright.quantization.calibration.layers import Calibrator
 from shardwright.quantization.scheme import Scheme
 from shardwright.validation.samples import DEFAULT_TEXT
 
@@ -69,8 +69,8 @@ def test_feedback_is_the_published_algorithm():
     """Against the update of the GPTQ paper, which takes the inverse Hessian column by column."""
     torch.manual_seed(0)
     x = torch.randn(400, 96) @ (torch.eye(96) + torch.randn(96, 96) / 8)
-    weight, grid = torch.randn(12, 96), solving.Grid(Scheme("gptq", 32), "float32")
-    curvature, scales = solving.Curvature.of(x.T @ x), grid.peak_scales(weight)
+    weight, grid = torch.randn(12, 96), solving.Quantizer(Scheme("gptq", 32), "float32")
+    curvature, scales = solving.Hessian.of(x.T @ x), grid.peak_scales(weight)
     left, inverse = weight.double(), curvature.hessian.double().inverse()
     expected = torch.empty(12, 96, dtype=torch.int8)
     for column in curvature.hessian.diagonal().argsort(descending=True).tolist():
@@ -121,7 +121,7 @@ def test_zero_rows_and_dead_channels(shop, llama):
 
 def test_a_singular_hessian_is_damped_and_then_given_up(shop, llama):
     indefinite = torch.tensor([[1.0, 1.05], [1.05, 1.0]])
-    assert solving.Curvature.of(indefinite).damping == 0.1
+    assert solving.Hessian.of(indefinite).damping == 0.1
     name = "model.layers.1.post_attention_layernorm.weight"
     tiny.edit_weights(WEIGHTS, lambda tensors: tensors[name].zero_())
     remarks = shop.build("quantize=gptq", *CHECKED).stages["quantize"].metrics["remarks"]

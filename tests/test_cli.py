@@ -10,7 +10,7 @@ import pytest
 import tiny
 from harness import statuses
 
-from shardwright import engines
+from shardwright.engines.folder import open_manifest, read_manifest
 
 SEVEN = ["download", "convert", "quantize", "shard", "build", "validate", "benchmark"]
 SMALL = ["model.source=model", "limits.max_batch_size=4", "limits.max_batch_tokens=128"]
@@ -27,7 +27,7 @@ def test_all_seven_stages_then_generate(real, llama):
     assert (result["status"], result["engine"]) == ("ok", str(real.folder / "engine"))
     assert result["stages"]["validate"]["metrics"]["kl"] < 0.01
     assert result["stages"]["benchmark"]["metrics"]["tokens_per_second"] > 0
-    assert engines.read_manifest(Path("engine")).validation["tokens"] == 512
+    assert read_manifest(Path("engine")).validation["tokens"] == 512
 
     again = real.command(*words, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert {stage["status"] for stage in real.last_result()["stages"].values()} == {"cached"}
@@ -64,7 +64,7 @@ def test_a_sweep_shares_work_and_goes_past_a_failure(real, llama):
     assert [result["status"] for result in results] == ["ok", "failed", "ok"]
     assert [results[2]["stages"][name]["status"] for name in SEVEN[:4]] == ["cached"] * 3 + ["ran"]
     assert sorted(os.listdir("engines")) == ["0", "2"]
-    assert engines.read_manifest(Path("engines/2")).validation is None
+    assert read_manifest(Path("engines/2")).validation is None
     assert done.returncode == 1
 
 
@@ -75,7 +75,7 @@ def test_runs_at_once_publish_one_engine(real, llama):
     assert [run.returncode for run in runs] == [0] * 4
     assert sum("quantize  ran" in table for table in tables) == 1
     assert len(list(Path("outputs").glob("*/*/result.json"))) == 4
-    assert engines.open_manifest(Path("engine")).scheme.method == "int8"
+    assert open_manifest(Path("engine")).scheme.method == "int8"
 
 
 def test_the_launcher_leaves_stdin_alone(real, llama):
@@ -122,12 +122,9 @@ def test_a_mistake_gets_one_message(real, words, message):
 )
 def test_recipes(shop, llama, recipe):
     Path("config.yaml").write_bytes(recipe)
-    manifest = engines.read_manifest(shop.build("config.yaml").engine)
+    manifest = read_manifest(shop.build("config.yaml").engine)
     assert (manifest.scheme.method, manifest.parallel.tp) == ("int4", 2)
-    assert (
-        engines.read_manifest(shop.build("config.yaml", "quantize=int8").engine).scheme.method
-        == "int8"
-    )
+    assert read_manifest(shop.build("config.yaml", "quantize=int8").engine).scheme.method == "int8"
 
 
 BOMB = "a0: &a0 [1, 1]\n" + "".join(

@@ -11,9 +11,10 @@ import pytest
 import tiny
 import torch
 
-from shardwright import ShardwrightError, engines
+from shardwright import ShardwrightError
 from shardwright.checkpoints import pickles, safetensors
 from shardwright.cli import recipes
+from shardwright.engines.folder import open_manifest
 from shardwright.models.config import load_config
 from shardwright.pipelines.launchers import read_hostfile
 
@@ -89,10 +90,10 @@ def test_an_edited_manifest_is_refused_by_name(shop, llama):
     manifest = shop.build().engine / "engine.json"
     text = manifest.read_text()
     manifest.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
-    assert engines.open_manifest(manifest.parent).spec.rope.rope_theta == 10000
+    assert open_manifest(manifest.parent).spec.rope.rope_theta == 10000
     manifest.write_text(text.replace("10000.0", "10001.0"))
     with pytest.raises(ShardwrightError, match=r"engine\.json has been altered"):
-        engines.open_manifest(manifest.parent)
+        open_manifest(manifest.parent)
 
 
 @pytest.mark.parametrize(

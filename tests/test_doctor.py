@@ -17,8 +17,8 @@ from shardwright.cli.job import chosen_stages
 from shardwright.pipelines.launchers import Mpi
 from shardwright.pipelines.records import RunRecord
 from shardwright.pipelines.runner import Runner
-from shardwright.pipelines.system import resources
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.system import resources
+from shardwright.system.errors import ShardwrightError
 
 # mpi4py's module for MPICH gets Open MPI's functions, and hands them MPICH's handles.
 MISMATCH = {

@@ -46,7 +46,7 @@ def test_the_error_is_within_twice_plain_pytorch(shop, family, method, record_pr
 def test_nccl_inside_the_graphs(shop, llama, monkeypatch):
     """NCCL refuses two ranks on one GPU, so this is one."""
     device = torch.device("cuda", 0)
-    nccl = NcclCollectives(0, Parallel(), shop.folder / "meeting", device)
+    nccl = NcclCollectives(0, Parallel(), shop.folder / "rendezvous", device)
     monkeypatch.setattr(worker, "Collectives", lambda: nccl)
     with shop.engine(*UNTUNED) as engine:
         assert engine._executor._worker._graphs

@@ -20,7 +20,7 @@ from cluster import OPEN_MPI, needs_namespaces, needs_open_mpi, wait_until
 from harness import weights_of
 
 from shardwright import Engine, ShardwrightError
-from shardwright.pipelines.system import leftovers, locks
+from shardwright.system import cleanup, locks
 
 
 def two_ranks(real, *words):
@@ -79,7 +79,9 @@ def engine_ranks():
 )
 def test_an_engine_whose_rank_dies_or_hangs(real, llama, blow, message):
     with Engine.load(real.build("parallel.tp=2", "launcher=serial").engine) as engine:
-        ranks = [rank for rank in engine_ranks() if "shardwright.runtime.rank" in rank.cmdline()]
+        ranks = [
+            rank for rank in engine_ranks() if "shardwright.runtime.rank_process" in rank.cmdline()
+        ]
         segments = [one.path for one in ranks[0].memory_maps() if "/dev/shm/mpich" in one.path]
         assert not any(map(os.path.exists, segments))
         engine._executor._timeout = 1 if blow == signal.SIGSTOP else 60
@@ -91,10 +93,10 @@ def test_an_engine_whose_rank_dies_or_hangs(real, llama, blow, message):
 
 def test_the_next_job_clears_what_a_killed_one_left(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(leftovers, "_SHARED_MEMORY", shared := tmp_path / "shm")
+    monkeypatch.setattr(cleanup, "_SHARED_MEMORY", shared := tmp_path / "shm")
     shared.mkdir()
     (tmp_path / "shardwright-notes").mkdir()
-    with leftovers.private_folder() as alive:
+    with cleanup.private_folder() as alive:
         (dead := tmp_path / f"shardwright-{uuid.uuid4().hex[:16]}").mkdir()
         dead.with_suffix(".lock").touch()
         for name in ("mpich_shm_1_0", "mpich_shm_2_0", "another_program"):
@@ -102,7 +104,7 @@ def test_the_next_job_clears_what_a_killed_one_left(tmp_path, monkeypatch):
         with (shared / "mpich_shm_2_0").open("r+b") as file:
             mapping = mmap.mmap(file.fileno(), 0)
         with mapping:
-            leftovers.sweep()
+            cleanup.sweep()
         assert sorted(os.listdir(shared)) == ["another_program", "mpich_shm_2_0"]
         assert alive.exists()
     assert sorted(os.listdir(tmp_path)) == ["shardwright-notes", "shm"]

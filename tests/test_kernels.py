@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from shardwright.kernels import attention, attention_cpu, linear, linear_cpu, linear_gpu, sampling
-from shardwright.kernels.attention import Attention, Batch, Span
+from shardwright.kernels.attention import Attention, AttentionMetadata, Span
 from shardwright.kernels.operands import PAGE, Linear, Norm
 from shardwright.kernels.suite import triton_kernels
 
@@ -62,7 +62,7 @@ def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, col
         )
     if "zeros" in extras:
         form["zero"] = torch.randint(-8, 8, scale.shape).to(scale)
-    form["rounds_input"] = kind == "fp8" or "rounds" in extras
+    form["quantize_activations"] = kind == "fp8" or "rounds" in extras
     return Linear(weight.to(device), scale, normal(rows) if bias else None, norm, **form)
 
 
@@ -184,7 +184,9 @@ def random_batch(spans, pairs, device=DEVICE, pages=None):
     cells = table[slots, positions // PAGE] * PAGE + positions % PAGE
     angles = torch.rand(len(slots), pairs, device=device) * 6
     rotation = torch.stack([angles.cos(), angles.sin()], 1) if pairs else None
-    return Batch(positions, slots, cells, table, sum(s.length == 1 for s in spans), spans, rotation)
+    return AttentionMetadata(
+        positions, slots, cells, table, sum(s.length == 1 for s in spans), spans, rotation
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 from harness import CALIBRATION
 
-from shardwright import ShardwrightError, hardware
+from shardwright import ShardwrightError
 from shardwright.cli import plan
+from shardwright.system import hardware
 
 QWEN_72B = (
     "model.config={model_type: qwen, hidden_size: 8192, intermediate_size: 49152, "

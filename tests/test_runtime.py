@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from shardwright import Engine, Request, ShardwrightError
 from shardwright.kernels import sampling
-from shardwright.runtime.pages import PagePool
+from shardwright.runtime.block_pool import BlockPool
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -209,7 +209,7 @@ def test_an_engine_moves_and_its_damage_is_named(shop, llama):
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 5))))
 def test_no_page_is_lost_or_reused_with_other_contents(actions):
-    pool, held, contents = PagePool(6), [], {}
+    pool, held, contents = BlockPool(6), [], {}
     for taking, number in actions:
         name = bytes([number])
         if not taking and held:

@@ -11,7 +11,8 @@ from harness import assert_matches, logprobs, weights_of
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from shardwright.checkpoints import floats, reading
+from shardwright.checkpoints import reading
+from shardwright.formats import floats
 from shardwright.kernels import linear
 from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.models.spec import ModelSpec

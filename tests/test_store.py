@@ -14,8 +14,8 @@ from harness import statuses, weights_of
 
 from shardwright import Engine, ShardwrightError
 from shardwright.cli import store as verb
-from shardwright.pipelines import inventory
-from shardwright.pipelines.system import files
+from shardwright.pipelines import garbage_collection
+from shardwright.system import files
 
 KEY = "0123456789abcdef" * 2
 
@@ -81,7 +81,7 @@ def test_prune_spares_a_running_job_and_clears_a_killed_one(real, store):
         wait_until(Path("began-second-0").exists)
         assert "Deleted 0 of 2" in store("prune", "--all")
         assert states(store) == [("first", "running"), ("second", "running")]
-        assert inventory.unfinished_bytes(Path("store")) <= len("second")
+        assert garbage_collection.unfinished_bytes(Path("store")) <= len("second")
         run.kill()
     assert states(store) == [("first", "unused"), ("second", "unfinished")]
     store("prune")

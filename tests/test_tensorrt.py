@@ -6,11 +6,11 @@ import torch
 from harness import CALIBRATION, logprobs
 from test_quantized_sources import INT4, PER_TOKEN, compress, replace_matrices, save_gptq
 
-from shardwright import hardware
 from shardwright.kernels.linear import linear
 from shardwright.kernels.operands import Linear
 from shardwright.models.blocks import Block
 from shardwright.models.shards import Shard
+from shardwright.system import hardware
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -108,9 +108,11 @@ def test_tokens_are_rounded_exactly_as_the_torch_backend_does(tmp_path, kind):
     torch.manual_seed(0)
     x, weight = torch.randn(9, 64), (30 * torch.randn(32, 64)).clamp(-127, 127)
     x[0] = 0
-    layer = Linear(weight.to(getattr(torch, kind)), torch.rand(32, 1) / 100, rounds_input=True)
+    layer = Linear(
+        weight.to(getattr(torch, kind)), torch.rand(32, 1) / 100, quantize_activations=True
+    )
     shapes = Shard("", kind, (32, 64), ()), Shard("", "float32", (32, 1), ())
-    block = Block("out", (Linear(*shapes, rounds_input=True),))
+    block = Block("out", (Linear(*shapes, quantize_activations=True),))
     (plans := tmp_path / signature.PLANS).mkdir()
     onnx = graph.export(block, "float32").SerializeToString()
     (plans / f"{signature.name(block)}.onnx").write_bytes(onnx)

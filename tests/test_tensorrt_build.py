@@ -8,15 +8,16 @@ from dataclasses import replace
 import pytest
 import tiny
 
-from shardwright import ShardwrightError, engines, hardware
+from shardwright import ShardwrightError
 from shardwright.backends.tensorrt import graph, library, signature, support, workspace
 from shardwright.backends.tensorrt.compiler import Compiler, Graph
-from shardwright.engines import Blueprint, Limits
+from shardwright.engines.manifest import Blueprint, Limits, Target
 from shardwright.models.config import Corrections, model_spec
 from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.planning import memory
 from shardwright.quantization.scheme import Scheme
 from shardwright.quantization.settings import Settings, choose_scheme
+from shardwright.system import hardware
 
 tensorrt_rtx = pytest.importorskip("tensorrt_rtx")
 
@@ -154,7 +155,7 @@ def test_the_planner_counts_the_workspace(tmp_path, caplog, model):
         for one in graphs(planned):
             compiler(tmp_path).plan(one, ignore)
     needed = max(map(int, re.findall(r"Total Activation Memory: (\d+)", caplog.text)))
-    proposal = memory.Proposal(**vars(planned), target=engines.Target("tensorrt"))
+    proposal = memory.Proposal(**vars(planned), target=Target("tensorrt"))
     layout = rank_layouts(planned.spec, planned.parallel)[0]
     assert needed <= memory.fixed_bytes(proposal, layout)["workspace"] <= 2.1 * needed
     assert "needs more workspace" not in caplog.text

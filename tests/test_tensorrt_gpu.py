@@ -6,11 +6,13 @@ import torch
 from harness import CALIBRATION, logprobs
 from test_quantized_sources import save_gptq
 
-from shardwright import ShardwrightError, engines, hardware
+from shardwright import ShardwrightError
 from shardwright.backends.tensorrt import library, workspace
 from shardwright.backends.tensorrt.plans import Plans
+from shardwright.engines.folder import rank_folder, read_manifest
 from shardwright.models.layout import rank_layouts
 from shardwright.quantization.scheme import Scheme
+from shardwright.system import hardware
 
 SCHEMES = [
     "quantize=none",
@@ -77,8 +79,8 @@ def test_the_workspace_is_within_the_plan_and_caches_are_kept(shop, monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", str(shop.folder / "user-cache"))
     tiny.save("llama", shop.folder / "model")
     folder = shop.build("backend=tensorrt", "model.dtype=float16").engine
-    manifest = engines.read_manifest(folder)
-    plans = Plans(engines.rank_folder(folder, 0), manifest, torch.device("cuda"))
+    manifest = read_manifest(folder)
+    plans = Plans(rank_folder(folder, 0), manifest, torch.device("cuda"))
     (layout,) = rank_layouts(manifest.spec, manifest.parallel)
     assert len(plans._workspace) <= workspace.rank_bytes(manifest, layout)
     rtx = library.of(manifest.target) is library.RTX

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from shardwright import ShardwrightError, hardware
+from shardwright import ShardwrightError
 from shardwright.backends.tensorrt import api, library
 from shardwright.quantization.scheme import Scheme
+from shardwright.system import hardware
 
 tensorrt_rtx = pytest.importorskip("tensorrt_rtx")
 

@@ -5,9 +5,10 @@ import tiny
 import torch
 from harness import logprobs, statuses
 
-from shardwright import Engine, ShardwrightError, engines
+from shardwright import Engine, ShardwrightError
 from shardwright.backends import open_backend
 from shardwright.backends.tensorrt import library
+from shardwright.engines.folder import read_manifest
 
 tensorrt_rtx = pytest.importorskip("tensorrt_rtx")
 
@@ -39,7 +40,7 @@ def test_either_library_is_driven_by_its_rules(shop, monkeypatch, name, gpu, cap
     pretend_gpu(monkeypatch, gpu, capability)
     pretend_versions(monkeypatch, tensorrt="11.0.0" if name == "tensorrt" else None)
     folder = shop.build(*BUILD, f"gpu={gpu}", "quantize=int4", "parallel.tp=2").engine
-    assert engines.read_manifest(folder).target.library == name
+    assert read_manifest(folder).target.library == name
     contexts = simulate(monkeypatch, name, folder)
     with Engine.load(folder) as engine:
         actual, generated = exercise(engine)
@@ -78,7 +79,7 @@ def test_a_mismatch_is_named_before_loading_and_repeats_only_build(shop, monkeyp
     cached = dict.fromkeys(("download", "convert", "quantize", "shard"), "cached")
     with monkeypatch.context() as patch:
         pretend_versions(patch, tensorrt_rtx="1.7.0.1")
-        old = engines.read_manifest(shop.build(*BUILD, "gpu=a6000").engine)
+        old = read_manifest(shop.build(*BUILD, "gpu=a6000").engine)
     assert (old.target.library, old.target.version) == ("tensorrt_rtx", "1.7.0.1")
     pretend_gpu(monkeypatch, "A6000", (8, 6))
     named = f"come from tensorrt_rtx 1.7.0.1, and {tensorrt_rtx.__version__} is installed"
@@ -88,7 +89,7 @@ def test_a_mismatch_is_named_before_loading_and_repeats_only_build(shop, monkeyp
     pretend_versions(monkeypatch, tensorrt=None)
     record = shop.build(*BUILD, "gpu=a6000")
     assert statuses(record) == cached | {"build": "ran"}
-    target = engines.read_manifest(record.engine).target
+    target = read_manifest(record.engine).target
     assert library.why_plans_cannot_run(target, "cuda") is None
 
     pretend_gpu(monkeypatch, "RTX 4090", (8, 9))
@@ -96,11 +97,11 @@ def test_a_mismatch_is_named_before_loading_and_repeats_only_build(shop, monkeyp
     assert "built for compute capability 8.6, and RTX 4090 has 8.9" in reason
     record = shop.build(*BUILD, "gpu=rtx4090")
     assert statuses(record) == cached | {"build": "ran"}
-    assert not library.why_plans_cannot_run(engines.read_manifest(record.engine).target, "cuda")
+    assert not library.why_plans_cannot_run(read_manifest(record.engine).target, "cuda")
 
 
 def test_a_portable_plan_is_checked_against_the_gpu_that_loads_it(shop, monkeypatch):
-    manifest = engines.read_manifest(shop.build(*BUILD, "quantize=fp8").engine)
+    manifest = read_manifest(shop.build(*BUILD, "quantize=fp8").engine)
     pretend_gpu(monkeypatch, "H100", (9, 0))
     assert "H100 has 9.0" in library.why_plans_cannot_run(manifest.target, "cuda")
     pretend_gpu(monkeypatch, "A6000", (8, 6))
@@ -110,7 +111,7 @@ def test_a_portable_plan_is_checked_against_the_gpu_that_loads_it(shop, monkeypa
 
 def test_a_plan_that_does_not_load_gives_tensorrts_reason(shop, monkeypatch):
     folder = shop.build(*BUILD).engine
-    manifest, plans = engines.read_manifest(folder), shop.folder / "rank/plans"
+    manifest, plans = read_manifest(folder), shop.folder / "rank/plans"
     plans.mkdir(parents=True)
     (plans / "mlp.plan").write_bytes(bytes(1000))
     pretend_gpu(monkeypatch, "card", (8, 6))

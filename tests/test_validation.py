@@ -8,7 +8,7 @@ import tiny
 import torch
 from harness import CALIBRATION
 
-from shardwright import sharding
+from shardwright.engines import sharding
 from shardwright.planning import host
 from shardwright.validation.samples import DEFAULT_TEXT
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from shardwright import hardware
-from shardwright.engines import Manifest
+from shardwright.engines.manifest import Manifest
+from shardwright.system import hardware
 
 if TYPE_CHECKING:
     import torch

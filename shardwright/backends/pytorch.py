@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardwright.engines import Target
+from shardwright.engines.manifest import Target
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.suite import kernels_for
 from shardwright.models.blocks import Block
-from shardwright.pipelines.system import files
+from shardwright.system import files
 
 TUNING = "tuning.json"
 """In a rank's folder: the fastest way to run each layer on the target GPU."""

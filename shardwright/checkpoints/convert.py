@@ -8,13 +8,14 @@ from typing import get_args
 from shardwright.checkpoints import pickles, quantized, safetensors, selection
 from shardwright.checkpoints.source import Source
 from shardwright.checkpoints.stored import Stored, View
+from shardwright.formats.dtypes import Dtype
 from shardwright.models import tensors
 from shardwright.models.config import Corrections, corrected, load_config, model_spec
 from shardwright.models.families import family_of
 from shardwright.models.families.family import Config, Origin, Rows
-from shardwright.models.spec import Dtype, ModelSpec
+from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import Tensor
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.system.errors import ShardwrightError
 
 _PREFIX = re.compile(r"^(model|transformer)\.")
 _BUFFERS = re.compile(r"(inv_freq|rope\.freqs|\.attn\.(masked_)?bias|_cached|future_mask)$")
@@ -152,7 +153,7 @@ def _view(
             f"{remedy} that the config belongs to these weights and that no file is missing."
         )
     scales, zeros = (part and replace(part, rows=rows) for part in (view.scales, view.zeros))
-    return replace(view, rows=rows, unit_rows=origin.unit_rows, scales=scales, zeros=zeros)
+    return replace(view, rows=rows, norm_head=origin.norm_head, scales=scales, zeros=zeros)
 
 
 def _float_view(name: str, stored: dict[str, View], transposed: bool) -> View:

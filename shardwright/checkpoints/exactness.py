@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from shardwright.checkpoints import reading
-from shardwright.checkpoints.floats import to_float32
 from shardwright.checkpoints.quantized import refuse
 from shardwright.checkpoints.stored import View
+from shardwright.formats.floats import to_float32
 from shardwright.models.shards import stacked_with
 from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import model_tensors
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.quantization.scheme import Scheme
+from shardwright.system.errors import ShardwrightError
 
 
 def stored_scheme(spec: ModelSpec, views: Mapping[str, View], stored: Mapping[str, View]) -> Scheme:
@@ -30,7 +30,7 @@ def stored_scheme(spec: ModelSpec, views: Mapping[str, View], stored: Mapping[st
     stacks, used = set(map(stacked_with, floats)), {view.name for view in views.values()}
     for tensor in quantized:
         view = views[tensor.name]
-        if view.unit_rows or not (tensor.is_layer_matrix or tensor.module == "logits"):
+        if view.norm_head or not (tensor.is_layer_matrix or tensor.module == "logits"):
             refuse(f"its {view.name} too")
         if stacked_with(tensor) in stacks:
             refuse(f"{view.name}, but not a matrix that it is fused with")

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from shardwright.checkpoints import reading
-from shardwright.checkpoints.floats import Array
 from shardwright.checkpoints.stored import View
+from shardwright.formats.floats import Array
 
 
 def as_tensor(block: Array) -> Tensor:

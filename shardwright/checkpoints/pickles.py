@@ -13,8 +13,8 @@ from typing import IO, Any
 import msgspec
 
 from shardwright.checkpoints.stored import Stored, unreadable
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.files import MAX_HEADER_BYTES
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.files import MAX_HEADER_BYTES
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_OPCODES = 2_000_000  # a tensor takes about 30

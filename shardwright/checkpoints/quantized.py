@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from shardwright.checkpoints.stored import Packing, Stored, View
 from shardwright.models.families.family import Config, read_config
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.quantization.scheme import Method, Scheme
+from shardwright.system.errors import ShardwrightError
 
 _SUFFIXES = (
     *("qweight", "qzeros", "scales", "g_idx", "bias"),

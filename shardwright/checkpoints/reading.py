@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwright.checkpoints.floats import Array, is_finite, numpy_dtype, to_float32
 from shardwright.checkpoints.stored import Stored, View
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.formats.floats import Array, is_finite, numpy_dtype, to_float32
+from shardwright.system.errors import ShardwrightError
 
 _WORTH_A_SEEK = 8192  # bytes: shorter gaps between rows are cheaper to read than to skip
 _MOST_GAP_BYTES = 1 << 20  # in memory at a time
@@ -28,7 +28,7 @@ def read(view: View, rows: range, columns: range | None = None) -> Array:
     """A block as [rows, columns], in the stored dtype. A vector counts as one column."""
     whole = range(width_of(view))
     columns = whole if columns is None else columns
-    if view.unit_rows:
+    if view.norm_head:
         block = to_float32(_read_picked(view, rows, whole))
         lengths = np.sqrt(np.square(block, dtype=np.float64).sum(axis=1, keepdims=True))
         unit: Array = block / np.maximum(lengths, 1e-12).astype(np.float32)

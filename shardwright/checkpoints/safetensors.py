@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 
 from shardwright.checkpoints.stored import Stored, unreadable
-from shardwright.models.tensors import ITEM_BYTES
-from shardwright.pipelines.system.files import MAX_HEADER_BYTES
+from shardwright.formats.dtypes import ITEM_BYTES
+from shardwright.system.files import MAX_HEADER_BYTES
 
 if TYPE_CHECKING:
-    from shardwright.checkpoints.floats import Array
+    from shardwright.formats.floats import Array
 
 _DTYPES = {
     "F32": "float32",

@@ -8,8 +8,8 @@ from typing import Literal
 
 from shardwright.checkpoints.stored import unreadable
 from shardwright.models.config import CONFIG, PARAMS
-from shardwright.pipelines.system import files
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.system import files
+from shardwright.system.errors import ShardwrightError
 
 Format = Literal["safetensors", "bin", "meta"]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from shardwright.checkpoints import selection, tokenizer_files
 from shardwright.checkpoints.selection import Selection
-from shardwright.pipelines.system import files
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.progress import Progress
+from shardwright.system import files
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.progress import Progress
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -46,7 +46,7 @@ def identify(name: str, revision: str | None) -> str:
     """What the source is now. It changes whenever the source's contents do."""
     if is_folder(name):
         return _open_folder(name).revision
-    from shardwright.checkpoints import hub
+    from shardwright.system import hub
 
     return hub.Repository.open(name, revision).commit
 
@@ -54,7 +54,7 @@ def identify(name: str, revision: str | None) -> str:
 def fetch(name: str, revision: str | None, progress: Progress) -> Source:
     if is_folder(name):
         return _open_folder(name)
-    from shardwright.checkpoints import hub
+    from shardwright.system import hub
 
     repository = hub.Repository.open(name, revision)
     folder = repository.download(selection.DESCRIPTIONS)
@@ -69,7 +69,7 @@ def fetch_config(name: str, revision: str | None) -> Path:
     if is_folder(name):
         folder, names = Path(name), _file_names(Path(name))
     else:
-        from shardwright.checkpoints import hub
+        from shardwright.system import hub
 
         repository = hub.Repository.open(name, revision)
         folder, names = repository.download(selection.DESCRIPTIONS), list(repository.sizes)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shardwright.formats.dtypes import ITEM_BYTES
 from shardwright.models.families.family import Rows
-from shardwright.models.tensors import ITEM_BYTES
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.system.errors import ShardwrightError
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class View:
     axis: int = 0
     """The axis along which the pieces join."""
     rows: Rows | None = None
-    unit_rows: bool = False
+    norm_head: bool = False
     scales: "View | None" = None
     """[rows, groups] for a quantized matrix, whose weights are (value - zero) * scale."""
     zeros: "View | None" = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from shardwright.models.families.family import Config, read_config
-from shardwright.pipelines.system import files
+from shardwright.system import files
 
 Kind = Literal["tokenizers", "sentencepiece", "llama3", "qwen", "gpt2"]
 

@@ -16,11 +16,11 @@ from hydra.utils import instantiate
 from shardwright.cli import recipes
 from shardwright.cli.job import store_of
 from shardwright.cli.probes import PROBES, Finding, caught
-from shardwright.pipelines import census
+from shardwright.pipelines import host_probe
 from shardwright.pipelines.launchers import Launcher
-from shardwright.pipelines.system import files, leftovers, locks, mpi, processes, resources
-from shardwright.pipelines.system.resources import format_size
 from shardwright.planning.plan import host_budget
+from shardwright.system import cleanup, files, locks, mpi, processes, resources
+from shardwright.system.resources import format_size
 
 _PROBE_SECONDS = 120
 _LITTLE_MEMORY = 1e9  # validate needs about this for the smallest models
@@ -72,7 +72,7 @@ def _print(name: str, finding: Finding) -> None:
 
 def _probe(name: str, launcher: Launcher) -> Finding:
     seconds = min(launcher.idle_timeout or _PROBE_SECONDS, _PROBE_SECONDS)
-    with leftovers.private_folder() as folder:
+    with cleanup.private_folder() as folder:
         answer = folder / "finding.json"
         command = processes.python_command("shardwright.cli.probes", name, str(answer), threads=1)
         code = processes.run(command, folder / "log", seconds)
@@ -84,7 +84,7 @@ def _probe(name: str, launcher: Launcher) -> Finding:
 
 
 def _two_ranks(launcher: Launcher) -> Finding:
-    census.rehearse(launcher)
+    host_probe.rehearse(launcher)
     return Finding("ok", "two ranks started and met")
 
 
@@ -123,6 +123,6 @@ def _disk(store: Path) -> Finding:
 
 
 def _hosts(launcher: Launcher, store: Path, budget: int) -> Finding:
-    hosts = census.take(launcher, store, budget)
+    hosts = host_probe.take(launcher, store, budget)
     lines = [f"{host.name}: {format_size(host.memory)}, {host.cores} cores" for host in hosts]
     return Finding("ok", "\n".join(lines))

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 from tqdm import tqdm
 
-from shardwright.pipelines.system import files
-from shardwright.pipelines.system.errors import ShardwrightError, suggestion
 from shardwright.runtime.engine import Engine
 from shardwright.runtime.request import FIELDS, Completion, Request
+from shardwright.system import files
+from shardwright.system.errors import ShardwrightError, suggestion
 
 _MAX_INPUT_BYTES = 1 << 30
 

@@ -11,17 +11,17 @@ import platformdirs
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from shardwright import artifacts, publishing
 from shardwright.cli import preflight, recipes
+from shardwright.engines import artifacts, publishing
 from shardwright.pipelines import graph
 from shardwright.pipelines.records import Origin, RunRecord
 from shardwright.pipelines.runner import Runner
 from shardwright.pipelines.store import locked
-from shardwright.pipelines.system import files
-from shardwright.pipelines.system.errors import ShardwrightError, describe
 from shardwright.planning import host
 from shardwright.planning import plan as planner
 from shardwright.reporting import provenance
+from shardwright.system import files
+from shardwright.system.errors import ShardwrightError, describe
 
 log = logging.getLogger(__name__)
 

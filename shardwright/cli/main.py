@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from shardwright.pipelines.system.errors import ShardwrightError, describe
+from shardwright.system.errors import ShardwrightError, describe
 
 VERBS = ("plan", "doctor", "generate", "serve", "report", "rerun", "store")
 

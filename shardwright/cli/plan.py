@@ -7,9 +7,9 @@ import hydra
 
 from shardwright.cli import job, recipes
 from shardwright.cli.summary import table
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.resources import format_size
 from shardwright.planning import plan as planner
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.resources import format_size
 
 
 def main(arguments: list[str]) -> int:

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardwright import artifacts
+from shardwright.engines import artifacts
 from shardwright.models.layout import Parallel
-from shardwright.pipelines import inventory
+from shardwright.pipelines import garbage_collection
 from shardwright.pipelines.runner import Runner
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.planning import plan as planner
+from shardwright.system.errors import ShardwrightError
 
 _RANK_STAGES = {"shard", "build"}
 _ENGINE_STAGES = {"validate", "benchmark"}
@@ -27,7 +27,7 @@ def _check_fit(recipe: Mapping[str, Any], remaining: Sequence[str], runner: Runn
     else:
         spec = planner.spec_of({**recipe, "model": {**recipe["model"], "config": None}})
     plan = planner.plan(recipe, remaining, spec)
-    planner.check_disk(plan, runner.store, inventory.unfinished_bytes(runner.store))
+    planner.check_disk(plan, runner.store, garbage_collection.unfinished_bytes(runner.store))
     if plan.problems:
         raise ShardwrightError(plan.refusal())
 

@@ -13,11 +13,10 @@ from importlib import util
 from pathlib import Path
 from typing import Literal
 
-from shardwright import hardware
-from shardwright.pipelines.system import files, mpi
-from shardwright.pipelines.system.errors import ShardwrightError, describe
-from shardwright.pipelines.system.processes import become_worker
-from shardwright.pipelines.system.resources import format_size
+from shardwright.system import files, hardware, mpi
+from shardwright.system.errors import ShardwrightError, describe
+from shardwright.system.processes import become_worker
+from shardwright.system.resources import format_size
 
 _TORCH = "Run `pip install --force-reinstall torch`."
 _DRIVER = "Repair or update the NVIDIA driver until `nvidia-smi` works, or use device=cpu."

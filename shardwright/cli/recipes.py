@@ -17,9 +17,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from shardwright import conf
-from shardwright.pipelines.system import files
-from shardwright.pipelines.system import schema as schemas
-from shardwright.pipelines.system.errors import ShardwrightError, suggestion
+from shardwright.system import files
+from shardwright.system import schema as schemas
+from shardwright.system.errors import ShardwrightError, suggestion
 
 CONF = Path(conf.__file__).parent
 CONFIG_NAME = "_recipe_"

@@ -7,9 +7,9 @@ from types import ModuleType
 
 from shardwright.cli import summary
 from shardwright.pipelines.records import RESULT
-from shardwright.pipelines.system.errors import ShardwrightError, describe
 from shardwright.reporting import page, runs, sheet
 from shardwright.reporting.comparison import Comparison, compare, printable
+from shardwright.system.errors import ShardwrightError, describe
 
 _STDOUT = Path("-")
 

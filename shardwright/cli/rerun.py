@@ -9,8 +9,8 @@ import yaml
 
 from shardwright.cli import recipes, replay, run, summary
 from shardwright.pipelines.records import RESULT, RunRecord
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.reporting import differences, runs
+from shardwright.system.errors import ShardwrightError
 
 
 def main(arguments: list[str]) -> int:

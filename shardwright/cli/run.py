@@ -15,8 +15,8 @@ from shardwright.cli import recipes, summary, sweeps
 from shardwright.cli.job import run_job
 from shardwright.cli.sweeps import Sweep
 from shardwright.pipelines.records import Origin, RunRecord
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.reporting.runs import choices_of
+from shardwright.system.errors import ShardwrightError
 
 _HYDRA_FLAGS = {
     "-m": 0,

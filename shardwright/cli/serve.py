@@ -6,8 +6,8 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.serving.access import KEY_VARIABLE
+from shardwright.system.errors import ShardwrightError
 
 _EXTRA = ("fastapi", "httptools", "uvicorn", "uvloop")
 

@@ -12,10 +12,10 @@ from tqdm import tqdm
 from shardwright.cli import recipes
 from shardwright.cli.job import store_of
 from shardwright.cli.summary import table
-from shardwright.pipelines import inventory
-from shardwright.pipelines.inventory import Entry
-from shardwright.pipelines.system import leftovers
-from shardwright.pipelines.system.resources import format_size
+from shardwright.pipelines import garbage_collection
+from shardwright.pipelines.garbage_collection import Entry
+from shardwright.system import cleanup
+from shardwright.system.resources import format_size
 
 _WEIGHTS_STAGE = "shard"
 _PRUNED = {"unused", "unfinished", "stale", "damaged"}
@@ -24,7 +24,7 @@ _PRUNED = {"unused", "unfinished", "stale", "damaged"}
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     store = store_of(recipes.compose(options.settings))
-    entries = inventory.entries(store, _WEIGHTS_STAGE)
+    entries = garbage_collection.entries(store, _WEIGHTS_STAGE)
     if options.action == "verify":
         return _verify(store, entries)
     if options.action == "prune":
@@ -62,7 +62,9 @@ def _verify(store: Path, entries: Sequence[Entry]) -> int:
         def advance(size: float) -> None:
             bar.update(size)
 
-        problems = list(filter(None, (inventory.verify(entry, advance) for entry in finished)))
+        problems = list(
+            filter(None, (garbage_collection.verify(entry, advance) for entry in finished))
+        )
     for problem in problems:
         print(problem)
     print(f"Read {_amount(finished, total)} in {store}: {len(problems) or 'none'} damaged.")
@@ -76,14 +78,14 @@ def _verify(store: Path, entries: Sequence[Entry]) -> int:
 
 
 def _prune(store: Path, entries: Sequence[Entry], doomed: Sequence[Entry], dry_run: bool) -> None:
-    removed = [entry for entry in doomed if dry_run or inventory.remove(entry)]
+    removed = [entry for entry in doomed if dry_run or garbage_collection.remove(entry)]
     if not dry_run:
-        inventory.clear_locks(store)
-        leftovers.sweep()
+        garbage_collection.clear_locks(store)
+        cleanup.sweep()
     _print(removed)
     print(
         f"{'Would delete' if dry_run else 'Deleted'} {len(removed)} of {len(entries)} entries in "
-        f"{store}, which frees {format_size(inventory.freed_bytes(removed))}."
+        f"{store}, which frees {format_size(garbage_collection.freed_bytes(removed))}."
     )
 
 

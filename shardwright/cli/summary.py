@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardwright.pipelines.records import RunRecord, StageRecord
-from shardwright.pipelines.system.resources import format_size
 from shardwright.reporting import differences
 from shardwright.reporting.comparison import (
     KL,
@@ -18,6 +17,7 @@ from shardwright.reporting.comparison import (
     printable,
 )
 from shardwright.reporting.runs import Run
+from shardwright.system.resources import format_size
 
 _CHECK = "logits within {logit_error:.2%} (limit {logit_error_limit:.2%}) of {reference}"
 _QUALITY = (

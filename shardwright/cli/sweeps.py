@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.reporting import runs
+from shardwright.system.errors import ShardwrightError
 
 _EXTRAS = {"joblib": "joblib", "submitit": "slurm"}
 

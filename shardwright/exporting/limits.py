@@ -2,8 +2,8 @@
 
 from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import model_tensors
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.quantization.scheme import Scheme
+from shardwright.system.errors import ShardwrightError
 
 
 def check(spec: ModelSpec, scheme: Scheme) -> None:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwright import sharding
 from shardwright.checkpoints import reading, safetensors
-from shardwright.checkpoints.floats import Array, to_float32
 from shardwright.checkpoints.safetensors import Stream
 from shardwright.checkpoints.stored import View
+from shardwright.engines import sharding
 from shardwright.exporting.layout import Entry
-from shardwright.pipelines.system.progress import Advance
+from shardwright.formats.floats import Array, to_float32
 from shardwright.quantization import rounding
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.quantization.scheme import Scheme
+from shardwright.system.progress import Advance
 
 
 def write_part(

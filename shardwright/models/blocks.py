@@ -30,12 +30,12 @@ def layer_blocks(layout: RankLayout, scheme: Scheme, part: Mapping[str, T]) -> l
     up = _linear(scheme, part, "up", norm=mlp_norm, activation=spec.activation, gated=spec.gated)
     return [
         Block("qkv", (_linear(scheme, part, "qkv", norm=attention_norm),)),
-        Block("out", (_linear(scheme, part, "out"),), residual=layout.leads),
+        Block("out", (_linear(scheme, part, "out"),), residual=layout.is_tp_rank0),
         # In a parallel layer the MLP adds to attention's partial sum, on every rank.
         Block(
             "mlp",
             (up, _linear(scheme, part, "down")),
-            residual=layout.leads or spec.parallel_residual,
+            residual=layout.is_tp_rank0 or spec.parallel_residual,
         ),
     ]
 
@@ -67,4 +67,6 @@ def norm(spec: ModelSpec, part: Mapping[str, T], module: str) -> Norm[T] | None:
 def _linear(scheme: Scheme, part: Mapping[str, T], module: str, **options: Any) -> Linear[T]:
     scale, zero, bias = (part.get(f"{module}.{kind}") for kind in ("scale", "zero", "bias"))
     rounds = scheme.quantizes_activations and scale is not None
-    return Linear(part[f"{module}.weight"], scale, bias, zero=zero, rounds_input=rounds, **options)
+    return Linear(
+        part[f"{module}.weight"], scale, bias, zero=zero, quantize_activations=rounds, **options
+    )

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 from shardwright.checkpoints.quantized import described_scheme
+from shardwright.formats.dtypes import Dtype
 from shardwright.models.families import family_of, meta
 from shardwright.models.families.family import Config
-from shardwright.models.spec import Dtype, ModelSpec
-from shardwright.pipelines.system import files
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.models.spec import ModelSpec
+from shardwright.system import files
+from shardwright.system.errors import ShardwrightError
 
 CONFIG, PARAMS = "config.json", "params.json"
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.kernels.attention import Attention, Batch
+from shardwright.kernels.attention import Attention, AttentionMetadata
 from shardwright.kernels.linear import Bound, normalize
 from shardwright.kernels.operands import Norm
 from shardwright.models.blocks import Block, head_block, layer_blocks, norm
@@ -25,7 +25,9 @@ class Machinery(Protocol):
 
     def load(self, part: str) -> Part: ...
     def bind(self, block: Block[Tensor]) -> Bound: ...
-    def attention(self, layer: int, part: Part) -> Callable[[Tensor, Batch], Tensor]: ...
+    def attention(
+        self, layer: int, part: Part
+    ) -> Callable[[Tensor, AttentionMetadata], Tensor]: ...
     def all_reduce(self, partial: Tensor) -> Tensor: ...
     def all_gather(self, columns: Tensor) -> Tensor: ...
 
@@ -59,13 +61,13 @@ class Layer:
             machinery.bind, layer_blocks(layout, machinery.scheme, part)
         )
         self.attend, self.all_reduce = machinery.attention(index, part), machinery.all_reduce
-        self.leads, self.parallel = layout.leads, spec.parallel_residual
+        self.is_tp_rank0, self.parallel = layout.is_tp_rank0, spec.parallel_residual
         self.attention_norm, self.mlp_norm = (
             norm(spec, part, module) if spec.normed_residual else None
             for module in ("attention_norm", "mlp_norm")
         )
 
-    def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: AttentionMetadata) -> Tensor:
         attended = self.attend(self.qkv(hidden, None), batch)
         partial = self.out(attended, self._residual(hidden, self.attention_norm))
         if self.parallel:
@@ -74,7 +76,7 @@ class Layer:
         return self.all_reduce(self.mlp(hidden, self._residual(hidden, self.mlp_norm)))
 
     def _residual(self, hidden: Tensor, through: Norm[Tensor] | None) -> Tensor | None:
-        if not self.leads:
+        if not self.is_tp_rank0:
             return None
         return normalize(hidden, through) if through else hidden
 
@@ -100,7 +102,7 @@ class Decoder:
             hidden = F.embedding(local, table) * (local + own.start == tokens)[:, None]
         return positioned(spec, self._embedding, self._machinery.all_reduce(hidden), positions)
 
-    def run_layers(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def run_layers(self, hidden: Tensor, batch: AttentionMetadata) -> Tensor:
         for layer in self._resident or self._load_layers():
             hidden = layer(hidden, batch)
             del layer  # a streamed layer goes before the next one comes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import Axis, axis_size
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.system.errors import ShardwrightError
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class RankLayout:
         return self.layers.stop == self.spec.layers
 
     @property
-    def leads(self) -> bool:
+    def is_tp_rank0(self) -> bool:
         """Of the ranks whose outputs are summed, this one adds the bias and the residual."""
         return self.tp_rank == 0
 

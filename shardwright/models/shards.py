@@ -4,14 +4,15 @@ import math
 from dataclasses import dataclass
 from itertools import groupby
 
+from shardwright.formats.dtypes import ITEM_BYTES
 from shardwright.models import tensors
 from shardwright.models.layout import RankLayout
-from shardwright.models.tensors import ITEM_BYTES, Tensor
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.models.tensors import Tensor
 from shardwright.quantization.scheme import Scheme
+from shardwright.system.errors import ShardwrightError
 
 _FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "up"}
-_SUMMED = ("out", "down")
+_ROW_PARALLEL = ("out", "down")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def stacked_with(tensor: Tensor) -> tuple[str, str]:
 def _is_stored(tensor: Tensor, layout: RankLayout, scheme: Scheme) -> bool:
     if tensor.module == "logits":  # else the embedding serves as the head
         return scheme.head or not (layout.spec.tied and layout.first)
-    return layout.leads or not (tensor.kind == "bias" and tensor.module in _SUMMED)
+    return layout.is_tp_rank0 or not (tensor.kind == "bias" and tensor.module in _ROW_PARALLEL)
 
 
 def _shards(members: list[Tensor], layout: RankLayout, scheme: Scheme) -> list[Shard]:

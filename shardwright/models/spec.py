@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from shardwright.formats.dtypes import Dtype
 from shardwright.kernels.operands import Activation
 from shardwright.models.rope import Rope
 from shardwright.quantization.scheme import Scheme
 
-Dtype = Literal["float32", "float16", "bfloat16"]
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 Count = Annotated[int, Meta(ge=1, le=1024)]
 

@@ -10,17 +10,6 @@ Axis = Literal["hidden", "q", "kv", "mlp", "vocab", "head", "positions"]
 
 EMBEDDING, HEAD = "embedding", "head"
 
-ITEM_BYTES = {
-    "float32": 4,
-    "float16": 2,
-    "bfloat16": 2,
-    "float8_e4m3fn": 1,
-    "int8": 1,
-    "uint8": 1,
-    "int32": 4,
-    "int64": 8,
-}
-
 
 @dataclass(frozen=True)
 class Tensor:

@@ -2,12 +2,13 @@
 
 import math
 
-from shardwright import hardware
+from shardwright.formats.dtypes import ITEM_BYTES
 from shardwright.models.spec import ModelSpec
-from shardwright.models.tensors import ITEM_BYTES, layer_tensors
+from shardwright.models.tensors import layer_tensors
 from shardwright.planning import host, memory
 from shardwright.quantization.scheme import Scheme
 from shardwright.quantization.settings import Settings
+from shardwright.system import hardware
 
 _TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
 _FREED = 160 * host.MB  # blocks that the allocator keeps for reuse

@@ -8,15 +8,16 @@ from typing import Any
 
 from hydra.utils import instantiate
 
-from shardwright import hardware
 from shardwright.checkpoints import source
-from shardwright.engines import Blueprint
+from shardwright.engines.manifest import Blueprint
+from shardwright.formats.dtypes import ITEM_BYTES
 from shardwright.models import tensors
 from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.models.shards import rank_parts
 from shardwright.models.spec import ModelSpec
 from shardwright.planning import calibration, host
 from shardwright.quantization.settings import Settings
+from shardwright.system import hardware
 
 Recipe = Mapping[str, Any]
 
@@ -66,7 +67,7 @@ def _quantize_need(settings: Settings, spec: ModelSpec, device: str, budget: int
 def _quantize_disk(settings: Settings, blueprint: Blueprint, device: str, budget: int) -> int:
     spec, scheme, size = blueprint.spec, blueprint.scheme, 0
     for tensor in tensors.model_tensors(spec) if settings.method != "none" else ():
-        shape, item = tensor.shape(spec), tensors.ITEM_BYTES[spec.dtype]
+        shape, item = tensor.shape(spec), ITEM_BYTES[spec.dtype]
         if scheme.applies_to(tensor):
             size += shape[0] * scheme.groups(shape[1]) * item + _HEADER_ENTRY_BYTES
         if settings.calibrates and tensor.layer is not None and len(shape) == 1:

@@ -5,15 +5,14 @@ The constants are resident sizes measured on Linux x86-64, rounded up.
 
 from dataclasses import dataclass
 
-from shardwright import hardware
 from shardwright.backends.tensorrt import library, workspace
-from shardwright.engines import Blueprint
+from shardwright.engines.manifest import Blueprint
+from shardwright.formats.dtypes import ITEM_BYTES
 from shardwright.kernels.operands import PAGE
 from shardwright.models.layout import rank_layouts
-from shardwright.models.tensors import ITEM_BYTES
-from shardwright.pipelines.system import resources
 from shardwright.planning import memory
 from shardwright.quantization.scheme import Scheme
+from shardwright.system import hardware, resources
 
 MB = 1_000_000
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from shardwright.backends.tensorrt import workspace
-from shardwright.engines import Blueprint, Manifest, Target
+from shardwright.engines.manifest import Blueprint, Manifest, Target
+from shardwright.formats.dtypes import ITEM_BYTES
 from shardwright.kernels.operands import PAGE
 from shardwright.models.layout import RankLayout
 from shardwright.models.shards import rank_parts
-from shardwright.models.tensors import ITEM_BYTES
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.resources import format_size
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.resources import format_size
 
 CUDA_CONTEXT = 600_000_000
 """What the driver takes from a GPU for each process."""

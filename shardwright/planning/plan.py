@@ -6,23 +6,22 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardwright import hardware
 from shardwright.checkpoints import source
-from shardwright.engines import Blueprint, Target, settle_limits
+from shardwright.engines.manifest import Blueprint, Target, settle_limits
 from shardwright.exporting import limits as export_limits
-from shardwright.hardware import Gpu
 from shardwright.kernels.operands import PAGE
 from shardwright.models import tensors
 from shardwright.models.config import Corrections, corrected, load_config, model_spec
 from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.models.spec import ModelSpec
-from shardwright.pipelines.system import resources
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.resources import format_size
 from shardwright.planning import costs, host, memory
 from shardwright.planning.costs import Recipe
-from shardwright.quantization.calibration import texts
 from shardwright.quantization.settings import Settings, choose_scheme
+from shardwright.system import hardware, resources
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.hardware import Gpu
+from shardwright.system.resources import format_size
+from shardwright.tokenization import datasets
 
 
 @dataclass
@@ -72,7 +71,7 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
 
         library.load(library.choose(gpu, recipe["device"], spec.dtype, blueprint.scheme))
     if (settings := Settings(**recipe["quantize"])).calibrates and "quantize" in stages:
-        texts.locate(settings.calibration)
+        datasets.locate(settings.calibration)
     if "export" in stages and "build" not in stages:
         export_limits.check(spec, blueprint.scheme)
     free = _free_for_a_rank(recipe, gpu, blueprint.parallel)

@@ -13,8 +13,8 @@ import numpy as np
 
 from shardwright.checkpoints import reading, safetensors
 from shardwright.checkpoints.convert import Checkpoint
-from shardwright.checkpoints.floats import Array, from_float32, to_float32
 from shardwright.checkpoints.stored import Packing, View
+from shardwright.formats.floats import Array, from_float32, to_float32
 from shardwright.models.shards import part_file
 from shardwright.models.tensors import Tensor
 from shardwright.quantization import rounding

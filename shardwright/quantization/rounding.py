@@ -6,7 +6,7 @@ a matrix is cut into blocks never changes a byte.
 
 import numpy as np
 
-from shardwright.checkpoints.floats import Array, from_float32, from_fp8, to_float32, to_fp8
+from shardwright.formats.floats import Array, from_float32, from_fp8, to_float32, to_fp8
 from shardwright.quantization.scheme import Scheme
 
 RANGE = {"int8": (-128, 127), "int4": (-8, 7), "fp8": (-448, 448)}

@@ -8,13 +8,13 @@ import numpy as np
 
 from shardwright.checkpoints import reading, safetensors
 from shardwright.checkpoints.convert import Checkpoint
-from shardwright.checkpoints.floats import Array, to_float32
 from shardwright.checkpoints.stored import View
+from shardwright.formats.floats import Array, to_float32
 from shardwright.models.tensors import Tensor
-from shardwright.pipelines.system.progress import Advance
 from shardwright.quantization import rounding
 from shardwright.quantization.quantized import Report, scale_name
 from shardwright.quantization.scheme import Scheme
+from shardwright.system.progress import Advance
 
 _SAMPLED_ROWS = 16  # evenly spaced: the error of a matrix is estimated from these
 

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from shardwright.models.shards import stacked_with
 from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import model_tensors
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.quantization.scheme import CALIBRATED, Method, Scheme
+from shardwright.system.errors import ShardwrightError
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwright.pipelines.records import RunRecord
-from shardwright.pipelines.system.resources import format_size
 from shardwright.reporting.labels import labels
 from shardwright.reporting.runs import Run
+from shardwright.system.resources import format_size
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from shardwright.pipelines.records import RunRecord
-from shardwright.pipelines.system import files
 from shardwright.reporting.labels import settings_of
+from shardwright.system import files
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ import psutil
 from omegaconf import DictConfig, OmegaConf
 
 import shardwright
-from shardwright import artifacts, hardware
+from shardwright.engines import artifacts
 from shardwright.pipelines.graph import Stage
 from shardwright.pipelines.records import RunRecord, Source
-from shardwright.pipelines.system import files, resources
-from shardwright.seeds import SEEDS
+from shardwright.system import files, hardware, resources
+from shardwright.system.seeds import SEEDS
 
 _PACKAGE = Path(shardwright.__file__).parent
 _CODE = (".py", ".yaml", ".json", ".txt")

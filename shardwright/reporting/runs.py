@@ -11,8 +11,8 @@ import msgspec
 import yaml
 
 from shardwright.pipelines.records import RESULT, Origin, RunRecord, Source
-from shardwright.pipelines.system import files
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.system import files
+from shardwright.system.errors import ShardwrightError
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from collections.abc import Set
 
 from shardwright.runtime.request import Completion
 from shardwright.runtime.scheduler import Sequence
-from shardwright.runtime.tokenizer import Tokenizer
+from shardwright.tokenization.tokenizer import Tokenizer
 
 _CONTEXT = 4  # tokens before the new ones, which decide such things as a leading space
 

@@ -71,9 +71,11 @@ class MpiCollectives(Collectives):
 class NcclCollectives(Collectives):
     """For ranks that each have a GPU of their own."""
 
-    def __init__(self, rank: int, parallel: Parallel, meeting: Path, device: torch.device) -> None:
+    def __init__(
+        self, rank: int, parallel: Parallel, rendezvous: Path, device: torch.device
+    ) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        address = meeting.as_uri()
+        address = rendezvous.as_uri()
         distributed.init_process_group(
             "nccl", init_method=address, rank=rank, world_size=parallel.world, device_id=device
         )

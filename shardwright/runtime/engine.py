@@ -11,17 +11,18 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from shardwright import engines, hardware
 from shardwright.backends.tensorrt.library import why_plans_cannot_run
-from shardwright.checkpoints.floats import Array
-from shardwright.engines import Manifest
+from shardwright.engines.folder import open_manifest
+from shardwright.engines.manifest import Manifest
+from shardwright.formats.floats import Array
 from shardwright.kernels.operands import PAGE
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.runtime.answers import Answer
 from shardwright.runtime.prompts import Prompts
 from shardwright.runtime.request import Completion, Request
 from shardwright.runtime.scheduler import Scheduler, Sequence
-from shardwright.runtime.step import Executor, Options
+from shardwright.runtime.step import Executor, LoadOptions
+from shardwright.system import hardware
+from shardwright.system.errors import ShardwrightError
 
 Prompt = str | list[int] | Request
 
@@ -44,21 +45,21 @@ class Engine:
         KV cache gets from the free memory. With `resident` off, one layer is in memory at a time.
         """
         folder = Path(path)
-        manifest = engines.open_manifest(folder)
-        options = Options(
+        manifest = open_manifest(folder)
+        options = LoadOptions(
             hardware.settle_device(device or manifest.target.device), cache_pages, resident
         )
         if manifest.parallel.world == 1:
             from shardwright.runtime.worker import LocalExecutor
 
             return cls(folder, manifest, LocalExecutor(folder, manifest, options))
-        from shardwright.runtime.ranks import MpiExecutor
+        from shardwright.runtime.mpi_executor import MpiExecutor
 
         return cls(folder, manifest, MpiExecutor(folder, manifest.parallel, options))
 
     def __init__(self, folder: Path, manifest: Manifest, executor: Executor) -> None:
-        self.manifest, self.readiness = manifest, executor.readiness
-        self.prompts = Prompts.of(folder, manifest).within((self.readiness.pages - 1) * PAGE)
+        self.manifest, self.worker_info = manifest, executor.worker_info
+        self.prompts = Prompts.of(folder, manifest).within((self.worker_info.pages - 1) * PAGE)
         self.tokenizer = self.prompts.tokenizer
         self._executor, self._closed = executor, False
         self._end_ids = {
@@ -68,11 +69,11 @@ class Engine:
         rope, parallel = manifest.spec.rope, manifest.parallel
         self._frequencies = lru_cache(256)(rope.frequencies if rope else lambda length: ())
         self._schedulers = [
-            Scheduler(manifest.limits, self.readiness.pages, parallel.pp)
+            Scheduler(manifest.limits, self.worker_info.pages, parallel.pp)
             for _ in range(parallel.dp)
         ]
         self._in_flight: list[deque[list[Sequence]]] = [deque() for _ in range(parallel.dp)]
-        self._depth = max(parallel.pp, 1 + self.readiness.runs_ahead)
+        self._depth = max(parallel.pp, 1 + self.worker_info.runs_ahead)
         self._answers: dict[Sequence, Answer] = {}
 
     @overload
@@ -194,7 +195,7 @@ class Engine:
     @property
     def caveat(self) -> str | None:
         """What a user should be told about how this engine runs here."""
-        target, device = self.manifest.target, "cpu" if self.readiness.device == "cpu" else "cuda"
+        target, device = self.manifest.target, "cpu" if self.worker_info.device == "cpu" else "cuda"
         reason = target.backend == "tensorrt" and why_plans_cannot_run(target, device)
         return f"ONNX Runtime stands in for the TensorRT plans: {reason}." if reason else None
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.checkpoints.floats import Array
+from shardwright.formats.floats import Array
 from shardwright.planning.memory import graph_sizes
 
 _LOGITS_KEPT_UP_TO = 16  # validation reads them. Larger graphs give that memory back to the pool

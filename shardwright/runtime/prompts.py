@@ -6,11 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from shardwright import engines
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.runtime.chat import ChatTemplate
+from shardwright.engines.folder import TOKENIZER
+from shardwright.engines.manifest import Manifest
 from shardwright.runtime.request import Request
-from shardwright.runtime.tokenizer import Tokenizer, load_tokenizer
+from shardwright.system.errors import ShardwrightError
+from shardwright.tokenization.chat import ChatTemplate
+from shardwright.tokenization.tokenizer import Tokenizer, load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Prompts:
     """Prompt plus answer."""
 
     @classmethod
-    def of(cls, engine: Path, manifest: engines.Manifest) -> Self:
-        folder = engine / engines.TOKENIZER
+    def of(cls, engine: Path, manifest: Manifest) -> Self:
+        folder = engine / TOKENIZER
         tokenizer = load_tokenizer(folder, manifest.tokenizer)
         return cls(folder, tokenizer, manifest.spec.vocab, manifest.limits.max_seq_len)
 

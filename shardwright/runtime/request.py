@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.system.errors import ShardwrightError
 
 FinishReason = Literal["stop", "length", "error"]
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import xxhash
 
-from shardwright.engines import Limits
+from shardwright.engines.manifest import Limits
 from shardwright.kernels.operands import PAGE
-from shardwright.runtime.pages import PagePool
+from shardwright.runtime.block_pool import BlockPool
 from shardwright.runtime.request import Request
-from shardwright.runtime.step import FROM_DEVICE, Admission, Step
+from shardwright.runtime.step import FROM_DEVICE, NewRequest, SchedulerOutput
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +48,7 @@ class Sequence:
 
 class Scheduler:
     def __init__(self, limits: Limits, pages: int, stages: int) -> None:
-        self.pool = PagePool(pages)
+        self.pool = BlockPool(pages)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
         self._limits, self._stages = limits, stages
@@ -68,7 +68,7 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def next_step(self) -> tuple[Step, list[Sequence]] | None:
+    def next_step(self) -> tuple[SchedulerOutput, list[Sequence]] | None:
         """A step, and the sequences that its answer's rows belong to."""
         work: list[tuple[Sequence, int]] = []
         budget, queued = self._limits.max_batch_tokens, len(self.waiting)
@@ -81,15 +81,15 @@ class Scheduler:
             if count and self._make_room(sequence, count):
                 work.append((sequence, count))
                 budget -= count
-        admissions, preempted = [], len(self.waiting) > queued
+        new_requests, preempted = [], len(self.waiting) > queued
         while self.waiting and budget and len(work) < most and not preempted:
             sequence = self.waiting[0]
             if (admission := self._admit(sequence)) is None:
                 break
-            admissions.append(admission)
+            new_requests.append(admission)
             work.append((sequence, min(self._ready(sequence), budget)))
             budget -= work[-1][1]
-        return self._step(work, admissions) if work else None
+        return self._step(work, new_requests) if work else None
 
     def _ready(self, sequence: Sequence) -> int:
         """How many of its tokens could run now."""
@@ -115,7 +115,7 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, sequence: Sequence) -> Admission | None:
+    def _admit(self, sequence: Sequence) -> NewRequest | None:
         if not self._free_slots or sequence.awaited:
             return None
         known, request = len(sequence.tokens), sequence.request
@@ -131,13 +131,13 @@ class Scheduler:
         self._table[sequence.slot, : len(sequence.pages)] = sequence.pages
         seen = sequence.tokens if request.penalised else []
         prompt, output = seen[: sequence.prompt_length], seen[sequence.prompt_length :]
-        return Admission(
+        return NewRequest(
             sequence.slot, replace(request, prompt=prompt), output, sequence.frequencies, reused
         )
 
     def _step(
-        self, work: list[tuple[Sequence, int]], admissions: list[Admission]
-    ) -> tuple[Step, list[Sequence]]:
+        self, work: list[tuple[Sequence, int]], new_requests: list[NewRequest]
+    ) -> tuple[SchedulerOutput, list[Sequence]]:
         work.sort(key=lambda item: item[1] > 1)
         ids: list[int] = []
         spans, sampled, scoring = [], [], work[0][0].scored_singly is not None
@@ -155,7 +155,7 @@ class Scheduler:
         positions = np.arange(len(ids)) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
         slots = np.repeat(slots, lengths)
         tokens = np.array([ids, positions, slots, self._table[slots, positions // PAGE]], np.int32)
-        step = Step(tokens, lengths, np.array(sampled, np.int64), admissions, scoring)
+        step = SchedulerOutput(tokens, lengths, np.array(sampled, np.int64), new_requests, scoring)
         return step, [work[number][0] for number in sampled]
 
     def _offer_pages(self, sequence: Sequence, start: int, stop: int) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from shardwright.checkpoints.floats import Array
+from shardwright.formats.floats import Array
 from shardwright.runtime.request import Request
 
 FROM_DEVICE = -1
@@ -11,7 +11,7 @@ FROM_DEVICE = -1
 
 
 @dataclass(frozen=True)
-class Admission:
+class NewRequest:
     """A sequence takes a slot."""
 
     slot: int
@@ -24,20 +24,20 @@ class Admission:
 
 
 @dataclass(frozen=True)
-class Step:
+class SchedulerOutput:
     tokens: Array
     """int32 [4, tokens]: ids, positions, slots and pages. One-token spans come first."""
     lengths: Array
     """Of each span."""
     sampled: Array
     """The spans that end their sequence so far, and get a next token."""
-    admissions: list[Admission]
+    new_requests: list[NewRequest]
     wants_logits: bool = False
     """Answer with every token's logits in place of samples."""
 
 
 @dataclass(frozen=True)
-class Options:
+class LoadOptions:
     """How the ranks are to load the engine."""
 
     device: str
@@ -46,7 +46,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Readiness:
+class WorkerInfo:
     pages: int
     runs_ahead: bool
     """Whether it pays to send the next step before this one's tokens are back."""
@@ -57,9 +57,9 @@ class Readiness:
 class Executor(Protocol):
     """The ranks of all replicas. Each replica answers its steps in order."""
 
-    readiness: Readiness
+    worker_info: WorkerInfo
 
-    def submit(self, replica: int, step: Step) -> None: ...
+    def submit(self, replica: int, step: SchedulerOutput) -> None: ...
 
     def collect(self) -> tuple[int, Array]:
         """A replica, and its oldest step's [sampled, 2] tokens and log-probabilities, or logits."""

@@ -8,31 +8,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright import engines
-from shardwright.checkpoints.floats import Array
-from shardwright.engines import Manifest
-from shardwright.kernels.attention import Batch, Span
+from shardwright.engines.folder import rank_folder
+from shardwright.engines.manifest import Manifest
+from shardwright.formats.floats import Array
+from shardwright.kernels.attention import AttentionMetadata, Span
 from shardwright.kernels.transfer import Download, upload
 from shardwright.models.decoder import Decoder
 from shardwright.models.layout import rank_layouts
-from shardwright.pipelines.system import resources
 from shardwright.planning.memory import cache_pages
 from shardwright.runtime.collectives import Collectives
 from shardwright.runtime.graphs import DecodeGraphs, Outputs
-from shardwright.runtime.machinery import RankMachinery
-from shardwright.runtime.slots import Slots
-from shardwright.runtime.step import Options, Readiness, Step
+from shardwright.runtime.model_runner import ModelRunner
+from shardwright.runtime.request_state import RequestState
+from shardwright.runtime.step import LoadOptions, SchedulerOutput, WorkerInfo
+from shardwright.system import resources
 
 
 @dataclass(frozen=True)
-class Seat:
+class DeviceInfo:
     """Where a rank runs, and the memory that is free for it there."""
 
     device: torch.device
     free_bytes: int
 
     @classmethod
-    def take(cls, device: str, rank: int, world: int) -> "Seat":
+    def take(cls, device: str, rank: int, world: int) -> "DeviceInfo":
         """Ranks go round the GPUs. Those on one GPU, or on the host, get equal shares."""
         if device == "cpu":
             return cls(torch.device("cpu"), resources.available_memory() // world)
@@ -50,19 +50,19 @@ class Worker:
         folder: Path,
         manifest: Manifest,
         rank: int,
-        seat: Seat,
+        seat: DeviceInfo,
         collectives: Collectives,
-        options: Options,
-        machinery_type: type[RankMachinery] = RankMachinery,
+        options: LoadOptions,
+        runner_type: type[ModelRunner] = ModelRunner,
     ) -> None:
         self.layout = layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
         self._device, self._collectives = seat.device, collectives
         on_gpu, limits = seat.device.type == "cuda", manifest.limits
         pages = options.cache_pages or cache_pages(manifest, layout, seat.free_bytes, on_gpu)
-        machinery = machinery_type(folder, manifest, layout, seat.device, collectives, pages)
+        machinery = runner_type(folder, manifest, layout, seat.device, collectives, pages)
         self._sample = machinery.kernels.sample
         self._decoder = Decoder(layout, machinery, options.resident)
-        self._slots = Slots(layout, limits, seat.device)
+        self._slots = RequestState(layout, limits, seat.device)
         self._handover = torch.zeros(
             0 if layout.first else limits.max_batch_tokens,
             manifest.spec.hidden,
@@ -74,14 +74,14 @@ class Worker:
             self._graphs = DecodeGraphs(self._decode, self._slots.spare, seat.device)
         name = torch.cuda.get_device_name(seat.device) if on_gpu else "cpu"
         memory = torch.cuda.memory_reserved(seat.device) if on_gpu else 0
-        self.readiness = Readiness(pages, on_gpu, name, memory)
+        self.worker_info = WorkerInfo(pages, on_gpu, name, memory)
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Download | None:
+    def launch(self, step: SchedulerOutput) -> Download | None:
         """Queue a step. The last pipeline stage returns its answer, which may not be ready yet."""
         count = step.tokens.shape[1]
-        if step.admissions:
-            self._slots.admit(step.admissions)
+        if step.new_requests:
+            self._slots.admit(step.new_requests)
         if not self.layout.first:
             self._collectives.receive(self._handover[:count])
         decodes = count == len(step.lengths) and (step.wants_logits or count == len(step.sampled))
@@ -95,7 +95,7 @@ class Worker:
         self._collectives.send(answer)
         return None
 
-    def _run(self, step: Step) -> Tensor:
+    def _run(self, step: SchedulerOutput) -> Tensor:
         ends = step.lengths.cumsum()
         rows = ends - step.lengths
         columns = rows, step.lengths, step.tokens[2, rows], step.tokens[1, rows]
@@ -122,7 +122,9 @@ class Worker:
         logits = self._decoder.logits(hidden)
         return self._sample(logits, batch.slots, batch.positions, self._slots.sampler), logits
 
-    def _forward(self, tokens: Tensor, singles: int, spans: list[Span]) -> tuple[Tensor, Batch]:
+    def _forward(
+        self, tokens: Tensor, singles: int, spans: list[Span]
+    ) -> tuple[Tensor, AttentionMetadata]:
         ids, batch = self._slots.place(tokens, singles, spans)
         hidden = (
             self._decoder.embed(ids, batch.positions)
@@ -135,19 +137,19 @@ class Worker:
 class LocalExecutor:
     """An engine of one rank runs in the caller's process, with no MPI."""
 
-    def __init__(self, engine: Path, manifest: Manifest, options: Options) -> None:
+    def __init__(self, engine: Path, manifest: Manifest, options: LoadOptions) -> None:
         self._worker = Worker(
-            engines.rank_folder(engine, 0),
+            rank_folder(engine, 0),
             manifest,
             0,
-            Seat.take(options.device, 0, 1),
+            DeviceInfo.take(options.device, 0, 1),
             Collectives(),
             options,
         )
         self._answers: deque[Download] = deque()
-        self.readiness = self._worker.readiness
+        self.worker_info = self._worker.worker_info
 
-    def submit(self, replica: int, step: Step) -> None:
+    def submit(self, replica: int, step: SchedulerOutput) -> None:
         answer = self._worker.launch(step)
         assert answer
         self._answers.append(answer)
@@ -157,5 +159,5 @@ class LocalExecutor:
 
     def close(self) -> None:
         vars(self).pop("_worker", None)
-        if self.readiness.device != "cpu":
+        if self.worker_info.device != "cpu":
             torch.cuda.empty_cache()

@@ -11,13 +11,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.runtime.prompts import Prompts
-from shardwright.serving import questions
+from shardwright.serving import protocol
 from shardwright.serving.access import Access
-from shardwright.serving.dispatch import Call, Dispatcher
+from shardwright.serving.engine_client import Call, EngineClient
 from shardwright.serving.errors import ApiError
 from shardwright.serving.replies import ChatReply, CompletionReply, Json, Reply
+from shardwright.system.errors import ShardwrightError
 
 _BODY_BYTES = 1 << 20
 _BODY_BYTES_A_TOKEN = 32
@@ -36,7 +36,7 @@ class _Events(StreamingResponse):
 
 @dataclass
 class Api:
-    engine: Dispatcher
+    engine: EngineClient
     prompts: Prompts
     model: str
     access: Access
@@ -81,10 +81,10 @@ class Api:
         }
 
     async def completions(self, request: Request) -> Response:
-        return await self._answer(request, questions.read_completion, CompletionReply)
+        return await self._answer(request, protocol.read_completion, CompletionReply)
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, questions.read_chat, ChatReply)
+        return await self._answer(request, protocol.read_chat, ChatReply)
 
     def _guard(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -101,7 +101,7 @@ class Api:
     async def _answer(
         self,
         request: Request,
-        read: Callable[[bytes, Prompts], questions.Question],
+        read: Callable[[bytes, Prompts], protocol.Question],
         kind: type[Reply],
     ) -> Response:
         body = await self._body(request)

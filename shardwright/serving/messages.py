@@ -7,12 +7,12 @@ from shardwright.runtime.request import Completion, Request
 
 class Submit(msgspec.Struct, tag=True):
     requests: dict[int, Request]
-    """By ticket."""
+    """By request_id."""
     streamed: bool
 
 
 class Cancel(msgspec.Struct, tag=True):
-    tickets: list[int]
+    request_ids: list[int]
 
 
 class Ready(msgspec.Struct, tag=True):

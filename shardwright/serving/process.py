@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwright.pipelines.system import processes, resources
-from shardwright.pipelines.system.errors import Killed
+from shardwright.system import processes, resources
+from shardwright.system.errors import Killed
 
 _LEAVING_SECONDS = 5
 
@@ -33,7 +33,7 @@ def engine_process(folder: Path, device: str | None) -> Iterator[EngineProcess]:
     ours, theirs = socket.socketpair()
     arguments = [str(theirs.fileno()), str(folder), *([device] if device else [])]
     command = processes.python_command(
-        "shardwright.serving.stepper", *arguments, threads=resources.cores()
+        "shardwright.serving.engine_core", *arguments, threads=resources.cores()
     )
     with theirs:
         child = subprocess.Popen(

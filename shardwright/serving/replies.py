@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from shardwright.runtime.request import Completion
-from shardwright.runtime.tokenizer import Tokenizer
-from shardwright.serving.dispatch import Call
+from shardwright.serving.engine_client import Call
 from shardwright.serving.errors import ApiError
-from shardwright.serving.questions import Question
+from shardwright.serving.protocol import Question
+from shardwright.tokenization.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

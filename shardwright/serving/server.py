@@ -13,13 +13,13 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
-from shardwright import engines
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.engines.folder import read_manifest
 from shardwright.runtime.prompts import Prompts
 from shardwright.serving.access import KEY_VARIABLE, Access
 from shardwright.serving.app import Api
-from shardwright.serving.dispatch import Dispatcher
+from shardwright.serving.engine_client import EngineClient
 from shardwright.serving.process import EngineProcess, engine_process
+from shardwright.system.errors import ShardwrightError
 
 _GRACE_SECONDS = 10
 
@@ -37,7 +37,7 @@ class Settings:
 
 def serve(settings: Settings) -> None:
     """Raises KeyboardInterrupt once a signal has stopped it, or the error that ended the engine."""
-    manifest = engines.read_manifest(settings.engine)
+    manifest = read_manifest(settings.engine)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each client
     with (
@@ -69,7 +69,7 @@ def _bind(host: str, port: int) -> socket.socket:
 async def _serve(
     settings: Settings, listener: socket.socket, process: EngineProcess, prompts: Prompts
 ) -> None:
-    engine = await Dispatcher.connect(process, settings.max_queue)
+    engine = await EngineClient.connect(process, settings.max_queue)
     if engine.ready.caveat:
         print(engine.ready.caveat, file=sys.stderr)
     access = Access(settings.key, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)

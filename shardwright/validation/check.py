@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from shardwright import engines
 from shardwright.backends.tensorrt.library import why_plans_cannot_run
-from shardwright.checkpoints.floats import Array
-from shardwright.engines import Manifest
+from shardwright.engines.folder import TOKENIZER, read_manifest
+from shardwright.engines.manifest import Manifest
+from shardwright.formats.floats import Array
 from shardwright.kernels.operands import PAGE
 from shardwright.models.tensors import parameter_count
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.progress import Advance, Progress
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.runtime.engine import Engine
-from shardwright.runtime.tokenizer import load_tokenizer
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.progress import Advance, Progress
+from shardwright.tokenization.tokenizer import load_tokenizer
 from shardwright.validation import samples
 
 _DECODED = 8  # the last tokens of a window go through the decoding path
@@ -47,8 +47,8 @@ def validate(
     progress: Progress,
 ) -> dict[str, Any]:
     """The metrics of the engine in `folder`. Raises if it fails either check."""
-    manifest = engines.read_manifest(folder)
-    tokenizer = load_tokenizer(folder / engines.TOKENIZER, manifest.tokenizer)
+    manifest = read_manifest(folder)
+    tokenizer = load_tokenizer(folder / TOKENIZER, manifest.tokenizer)
     length = min(settings.window, manifest.limits.max_seq_len)
     text = Path(settings.text) if settings.text else None
     windows = samples.windows(tokenizer, text, manifest.spec.vocab, length, settings.windows)

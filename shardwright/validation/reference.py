@@ -20,8 +20,8 @@ from shardwright.checkpoints.stored import View
 from shardwright.kernels.linear import dequantize, round_rows
 from shardwright.models import tensors
 from shardwright.models.families import family_of, llama
-from shardwright.pipelines.system.progress import Advance
 from shardwright.quantization.quantized import QuantizedCheckpoint
+from shardwright.system.progress import Advance
 from shardwright.validation import equivalents
 
 _BLOCK_VALUES = 1 << 21

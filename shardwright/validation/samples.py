@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwright.checkpoints.floats import Array
-from shardwright.pipelines.system import files
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.runtime.tokenizer import CHARACTERS_A_TOKEN, Tokenizer
+from shardwright.formats.floats import Array
+from shardwright.system import files
+from shardwright.system.errors import ShardwrightError
+from shardwright.tokenization.tokenizer import CHARACTERS_A_TOKEN, Tokenizer
 
 DEFAULT_TEXT = Path(__file__).with_name("default.txt")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from shardwright.backends.tensorrt import graph, signature, workspace
 from shardwright.backends.tensorrt.compiler import Compiler, Graph
-from shardwright.engines import Manifest
+from shardwright.engines.manifest import Manifest
 from shardwright.models.layout import rank_layouts
-from shardwright.pipelines.system.progress import Progress
+from shardwright.system.progress import Progress
 
 
 def build_plans(

@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 import xxhash
 
-from shardwright.pipelines.system.files import value_digest
+from shardwright.system.files import value_digest
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwright import hardware
 from shardwright.backends.tensorrt import library, reports
 from shardwright.backends.tensorrt.cache import Entry
-from shardwright.engines import Limits, Target
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.progress import Advance
+from shardwright.engines.manifest import Limits, Target
+from shardwright.system import hardware
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.progress import Advance
 
 log = logging.getLogger(__name__)
 

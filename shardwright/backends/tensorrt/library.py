@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from importlib import metadata, util
 from typing import Any
 
-from shardwright import hardware
 from shardwright.backends.tensorrt import api, support
-from shardwright.engines import Target
-from shardwright.hardware import Gpu
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.engines.manifest import Target
 from shardwright.quantization.scheme import Scheme
+from shardwright.system import hardware
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.hardware import Gpu
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwright.backends.tensorrt import library, reports, signature
 from shardwright.backends.tensorrt.cache import Entry
 from shardwright.backends.tensorrt.signature import INPUT, OUTPUT, RESIDUAL
-from shardwright.engines import Manifest
+from shardwright.engines.manifest import Manifest
 from shardwright.kernels.linear import Bound
 from shardwright.models.blocks import Block
 from shardwright.planning.memory import graph_sizes

@@ -5,8 +5,8 @@ from collections import deque
 from functools import cache
 from typing import Any
 
-from shardwright.pipelines.system.errors import ShardwrightError
-from shardwright.pipelines.system.progress import Advance
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.progress import Advance
 
 log = logging.getLogger("tensorrt")
 

@@ -5,8 +5,8 @@ from typing import Protocol, TypeVar
 from shardwright.models.blocks import Block, rank_blocks
 from shardwright.models.layout import RankLayout
 from shardwright.models.shards import Shard, rank_parts
-from shardwright.pipelines.system.files import value_digest
 from shardwright.quantization.scheme import Scheme
+from shardwright.system.files import value_digest
 
 PLANS = "plans"
 INPUT, RESIDUAL, OUTPUT = "x", "residual", "y"

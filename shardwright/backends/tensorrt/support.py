@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from shardwright.hardware import Gpu
-from shardwright.pipelines.system.errors import ShardwrightError
 from shardwright.quantization.scheme import Scheme
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.hardware import Gpu
 
 OLDEST = (7, 5)
 PORTABLE = ((8, 0), (8, 6), (8, 9), (12, 0), (12, 1))

@@ -1,12 +1,12 @@
 """The workspace that a rank's plans share: what the planner counts, and the builder's limit."""
 
 from shardwright.backends.tensorrt import signature
-from shardwright.engines import Blueprint
+from shardwright.engines.manifest import Blueprint
+from shardwright.formats.dtypes import ITEM_BYTES
 from shardwright.kernels.operands import Linear
 from shardwright.models.blocks import Block
 from shardwright.models.layout import RankLayout
 from shardwright.models.shards import Shard
-from shardwright.models.tensors import ITEM_BYTES
 
 _MATMUL_SCRATCH = 16 << 20
 _ALIGNMENT = 4
@@ -33,7 +33,7 @@ def stand_in_bytes(blueprint: Blueprint, layout: RankLayout, tokens: int) -> int
 
 def _linear_bytes(linear: Linear[Shard], item: int, tokens: int) -> int:
     rows, columns = signature.logical_shape(linear.weight)
-    if linear.rounds_input:  # the rounded input, and the product before its scales
+    if linear.quantize_activations:  # the rounded input, and the product before its scales
         token, copies = columns + item * rows, 0
     else:  # the input, the halves before gating, and the matrix dequantized
         token, copies = item * columns + 4 * rows * linear.gated, int(linear.scale is not None)

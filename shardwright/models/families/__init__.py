@@ -2,7 +2,7 @@
 
 from shardwright.models.families import baichuan, bloom, falcon, gpt2, llama, meta, phi3, qwen
 from shardwright.models.families.family import Config, Family
-from shardwright.pipelines.system.errors import ShardwrightError
+from shardwright.system.errors import ShardwrightError
 
 FAMILIES = (
     llama.LLAMA,

@@ -22,7 +22,7 @@ def _origins(spec: ModelSpec, config: Config) -> dict[str, Origin | str]:
     return {
         **llama.NAMES,
         **fused("layers.{}.self_attn.W_pack", qkv_widths(spec)),
-        "logits": Origin("lm_head", unit_rows=spec.vocab == _VOCABULARY_OF_2),
+        "logits": Origin("lm_head", norm_head=spec.vocab == _VOCABULARY_OF_2),
     }
 
 

@@ -10,7 +10,7 @@ import msgspec
 from shardwright.kernels.operands import Activation
 from shardwright.models.rope import Rope, RopeType
 from shardwright.models.spec import ModelSpec
-from shardwright.pipelines.system.errors import ShardwrightError, suggestion
+from shardwright.system.errors import ShardwrightError, suggestion
 
 T = TypeVar("T")
 Config = dict[str, Any]
@@ -42,7 +42,7 @@ class Origin:
     """The checkpoint's name for the module, less any `model.` prefix. {} is the layer."""
     rows: Rows | None = None
     transposed: bool = False
-    unit_rows: bool = False
+    norm_head: bool = False
     """Each row is used divided by its length."""
 
 

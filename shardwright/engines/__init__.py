@@ -1,0 +1,1 @@
+"""An engine on disk: its manifest, its ranks' files, and publishing them."""

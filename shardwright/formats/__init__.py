@@ -1,0 +1,1 @@
+"""Number formats: how values are stored, and what the stored bits mean."""
