@@ -33,7 +33,11 @@ def watch(owner, name, peaks, component):
 def main(folder):
     free = torch.cuda.mem_get_info()[0]
     with Engine.load(folder) as engine:
-        worker, peaks, limits = engine._executor._worker, Counter(), engine.manifest.limits
+        worker, peaks, limits = (
+            engine._replicas._executor._worker,
+            Counter(),
+            engine.manifest.limits,
+        )
         watch(worker, "_forward", peaks, "activations")
         watch(worker._decoder, "logits", peaks, "logits")
         watch(worker, "_sample", peaks, "sampler")

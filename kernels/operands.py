@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
+from shardwright.formats.weights import WeightFormat
+
 T = TypeVar("T")
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -18,6 +20,8 @@ class Norm(Generic[T]):
     weight: T
     bias: T | None
     eps: float
+    unit_offset: bool = False
+    """The multiplier is 1 + weight, summed in float32."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,9 @@ class Linear(Generic[T]):
     """activation(norm(x) @ weight.T + bias), to which the caller may add a residual."""
 
     weight: T
-    """[N, K]. The dtype gives the format: a float, int8, float8, or uint8 [N, K / 2] for int4."""
+    """[N, K / format.values_per_item], in the format's storage dtype."""
+    format: WeightFormat
+    """Its `group_size` is that of this rank's slice."""
     scale: T | None = None
     """[N, groups]. The scales of int4 may be negative."""
     bias: T | None = None
@@ -35,5 +41,7 @@ class Linear(Generic[T]):
     """The activation of the first half of the features multiplies the second half."""
     zero: T | None = None
     """Of the scale's shape and dtype: a weight is (its value - zero) * scale."""
-    quantize_activations: bool = False
-    """The input may be rounded to the weight's 8-bit type, with a scale for each token."""
+
+    @property
+    def quantize_activations(self) -> bool:
+        return self.format.activations is not None

@@ -2,7 +2,8 @@
 
 import contextlib
 
-import test_kernels as cases
+import test_attention_kernels as attention_cases
+import test_linear_kernels as cases
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
@@ -30,7 +31,7 @@ for kind, group in [("int8 rounds", 0), ("int4 zeros", 128), ("fp8", 0)]:
     for tokens in (1, 5, 300):
         triton_kernels().bind(layer)(torch.ones(tokens, 384, dtype=torch.bfloat16), None)
 with contextlib.suppress(AssertionError):  # nothing runs, so the results are not right
-    cases.test_attention([(1, 0), (70, 0)], torch.bfloat16, 8, 2, 128, "fp8 window")
+    attention_cases.test_attention([(1, 0), (70, 0)], torch.bfloat16, 8, 2, 128, "fp8 window")
 with contextlib.suppress(AssertionError):
-    cases.test_sampling_draws_the_same_tokens(torch.bfloat16)
+    attention_cases.test_sampling_draws_the_same_tokens(torch.bfloat16)
 print(*sorted(compiled))

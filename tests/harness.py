@@ -162,7 +162,7 @@ class ThreadExecutor:
     """Each rank is a thread."""
 
     def __init__(self, engine, parallel, options):
-        manifest, self.parallel, tp = read_manifest(engine), parallel, parallel.tp
+        manifest, self.parallel, tp = options.apply(read_manifest(engine)), parallel, parallel.tp
         board, mail = [None] * parallel.world, [queue.Queue() for _ in range(parallel.world)]
         barriers = [threading.Barrier(tp) for _ in range(parallel.world // tp)]
         self.workers, self.answers = [], deque()
@@ -185,7 +185,7 @@ class ThreadExecutor:
 
     def collect(self):
         replica, futures = self.answers.popleft()
-        return replica, [future.result() for future in futures][-1].wait().numpy()
+        return replica, [future.result() for future in futures][-1].wait()
 
     def close(self):
         for thread in self.threads:

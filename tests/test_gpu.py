@@ -49,7 +49,7 @@ def test_nccl_inside_the_graphs(shop, llama, monkeypatch):
     nccl = NcclCollectives(0, Parallel(), shop.folder / "rendezvous", device)
     monkeypatch.setattr(worker, "Collectives", lambda: nccl)
     with shop.engine(*UNTUNED) as engine:
-        assert engine._executor._worker._graphs
+        assert engine._replicas._executor._worker._graphs
         assert_matches(engine, llama)
 
 

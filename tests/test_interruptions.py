@@ -84,7 +84,7 @@ def test_an_engine_whose_rank_dies_or_hangs(real, llama, blow, message):
         ]
         segments = [one.path for one in ranks[0].memory_maps() if "/dev/shm/mpich" in one.path]
         assert not any(map(os.path.exists, segments))
-        engine._executor._timeout = 1 if blow == signal.SIGSTOP else 60
+        engine._replicas._executor._timeout = 1 if blow == signal.SIGSTOP else 60
         ranks[1].send_signal(blow)
         with pytest.raises(ShardwrightError, match=message):
             engine.generate("a")

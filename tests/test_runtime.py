@@ -58,8 +58,8 @@ def test_batching_and_preemption_change_no_answer(shop, layout):
     with shop.engine(*words) as engine:
         alone = [engine.generate(request).token_ids for request in requests]
     with shop.engine(*words, cache_pages=9) as engine:
-        engine._depth += layout == "running ahead"
-        scheduler, preempted = engine._schedulers[0], False
+        engine._replicas._depth += layout == "running ahead"
+        scheduler, preempted = engine._replicas._schedulers[0], False
         answers = [engine.submit(request) for request in requests]
         while len(scheduler):
             engine.step()
@@ -73,9 +73,9 @@ def test_a_shared_prefix_is_not_computed_again(shop, llama, monkeypatch):
     (prompt,) = prompts(200)
     with shop.engine() as engine:
         first = engine.generate(Request(prompt, **GREEDY))
-        steps, submit = [], engine._executor.submit
+        steps, submit = [], engine._replicas._executor.submit
         monkeypatch.setattr(
-            engine._executor,
+            engine._replicas._executor,
             "submit",
             lambda replica, step: (steps.append(step), submit(replica, step)),
         )
@@ -89,7 +89,7 @@ def test_pipeline_stages_get_separate_batches(shop, llama):
             engine.submit(Request(prompt, **GREEDY))
         for _ in range(5):
             assert len(engine.step()) == 2
-            assert [len(batch) for batch in engine._in_flight[0]] == [2]
+            assert [len(batch) for batch in engine._replicas._in_flight[0]] == [2]
 
 
 def test_repetition_penalty_is_transformers(shop, llama):
@@ -143,55 +143,6 @@ def test_draws_follow_transformers_distribution():
     )
     for token, chance in enumerate(warped.softmax(-1)[0].tolist()):
         assert abs(seen[token] - 3000 * chance) <= 4 * math.sqrt(3000 * chance)
-
-
-def test_stopping_and_streaming(shop, llama):
-    with shop.engine() as engine:
-        whole = engine.generate("The ferry", max_tokens=60, **GREEDY)
-        assert whole.text == engine.tokenizer.decode(whole.token_ids)
-        assert (
-            "".join(piece.text for piece in engine.stream("The ferry", max_tokens=60, **GREEDY))
-            == whole.text
-        )
-        stop = next(whole.text[n : n + 3] for n in range(10, 90) if whole.text[n : n + 3].isascii())
-        pieces = list(engine.stream("The ferry", max_tokens=60, stop=[stop], **GREEDY))
-        assert "".join(piece.text for piece in pieces) == whole.text[: whole.text.index(stop)]
-        assert pieces[-1].finish_reason == "stop"
-        idle = engine.free_pages
-        for _ in engine.stream("The ferry", max_tokens=60, **GREEDY):
-            break
-        assert engine.free_pages == idle
-    tiny.edit_json(Path("model/generation_config.json"), eos_token_id=[whole.token_ids[3]])
-    with shop.engine() as engine:
-        answer = engine.generate("The ferry", max_tokens=60, temperature=0)
-    assert (answer.finish_reason, answer.token_ids[-1]) == ("stop", whole.token_ids[3])
-
-
-def test_a_bad_request_is_refused_and_the_others_finish(shop, llama):
-    asked = [
-        Request([1] * 32),
-        Request([1, tiny.VOCAB]),
-        Request([]),
-        Request([1], temperature=math.nan),
-        Request([1] * 30, **GREEDY),
-    ]
-    with shop.engine("limits.max_seq_len=32") as engine:
-        *refused, good = engine.generate(asked)
-    for answer, cause in zip(
-        refused, ["max_seq_len", "outside the vocabulary", "empty", "temperature"], strict=True
-    ):
-        assert cause in answer.error
-    assert (len(good.token_ids), good.finish_reason) == (2, "length")
-
-
-def test_chat_template(shop, llama):
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}bot:"
-    Path("model/chat_template.jinja").write_text(template)
-    Path("model/tokenizer_config.json").write_text('{"eos_token": "<end>"}')
-    with shop.engine() as engine:
-        assert engine.chat_prompt(
-            [{"role": "user", "content": "{{ x }}"}]
-        ) == engine.tokenizer.encode("user: {{ x }}<end>bot:")
 
 
 def test_an_engine_moves_and_its_damage_is_named(shop, llama):

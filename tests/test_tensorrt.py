@@ -6,6 +6,7 @@ import torch
 from harness import CALIBRATION, logprobs
 from test_quantized_sources import INT4, PER_TOKEN, compress, replace_matrices, save_gptq
 
+from shardwright.formats.weights import WeightFormat
 from shardwright.kernels.linear import linear
 from shardwright.kernels.operands import Linear
 from shardwright.models.blocks import Block
@@ -108,11 +109,11 @@ def test_tokens_are_rounded_exactly_as_the_torch_backend_does(tmp_path, kind):
     torch.manual_seed(0)
     x, weight = torch.randn(9, 64), (30 * torch.randn(32, 64)).clamp(-127, 127)
     x[0] = 0
-    layer = Linear(
-        weight.to(getattr(torch, kind)), torch.rand(32, 1) / 100, quantize_activations=True
-    )
+    element = "int8" if kind == "int8" else "fp8"
+    stored = WeightFormat(element, scale_dtype="float32", activations=element)
+    layer = Linear(weight.to(getattr(torch, kind)), stored, torch.rand(32, 1) / 100)
     shapes = Shard("", kind, (32, 64), ()), Shard("", "float32", (32, 1), ())
-    block = Block("out", (Linear(*shapes, quantize_activations=True),))
+    block = Block("out", (Linear(shapes[0], stored, shapes[1]),))
     (plans := tmp_path / signature.PLANS).mkdir()
     onnx = graph.export(block, "float32").SerializeToString()
     (plans / f"{signature.name(block)}.onnx").write_bytes(onnx)

@@ -1,6 +1,5 @@
 """The decoder's layers over whole windows, one step at a time and with any weights."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,11 +8,12 @@ from torch import Tensor
 
 from shardwright.checkpoints import loading, reading
 from shardwright.checkpoints.convert import Checkpoint
-from shardwright.kernels.attention import AttentionMetadata, Span
+from shardwright.formats.dtypes import Dtype
+from shardwright.formats.weights import WeightFormat
 from shardwright.kernels.linear import normalize
-from shardwright.kernels.operands import PAGE, Linear
+from shardwright.kernels.operands import Linear
 from shardwright.kernels.suite import kernels_for
-from shardwright.models import decoder, positions
+from shardwright.models import decoder
 from shardwright.models.blocks import norm
 from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.models.shards import rank_parts
@@ -22,6 +22,7 @@ from shardwright.models.tensors import Tensor as Canonical
 from shardwright.planning.calibration import windows_at_once
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.quantization.scheme import Scheme
+from shardwright.runtime.dense_attention import attend_windows
 
 Weights = dict[str, Tensor]
 """A part in float32, by the names that it has in the file of an engine with one rank."""
@@ -36,15 +37,9 @@ class Forward:
         self.parts = rank_parts(self._layout, Scheme())
         self._checkpoint, self._device, self._kernels = checkpoint, device, kernels_for(device)
         self._dtype = getattr(torch, spec.dtype) if device.type == "cuda" else torch.float32
-        self._length, self._pages = windows.shape[1], math.ceil(windows.shape[1] / PAGE)
+        self._element: Dtype = spec.dtype if device.type == "cuda" else "float32"
+        self._length = windows.shape[1]
         self._chunks = windows.to(device).split(windows_at_once(self._length, device.type))
-        self._batches = {len(chunk): self._batch(len(chunk)) for chunk in self._chunks}
-        cells = len(self._chunks[0]) * self._pages * PAGE
-        self._cache = torch.empty(
-            2, spec.kv_heads, cells, spec.head_dim, dtype=self._dtype, device=device
-        )
-        biases = positions.alibi_biases(self._layout, self._pages * PAGE)
-        self._alibi = None if biases is None else biases.to(device)
 
     def load(self, part: str, finished: QuantizedCheckpoint | None = None) -> Weights:
         """The source's weights, or those that the engine will have."""
@@ -69,7 +64,7 @@ class Forward:
         part, table = self.load(EMBEDDING), self._checkpoint.views[f"{EMBEDDING}.tokens.weight"]
         for chunk in self._chunks:
             places, rows = (
-                self._batches[len(chunk)].positions,
+                torch.arange(self._length, device=self._device).repeat(len(chunk)),
                 loading.look_up(table, chunk.flatten()),
             )
             yield decoder.positioned(self.spec, part, rows, places).to(self._dtype)
@@ -88,9 +83,9 @@ class Forward:
             )
             return self._kernels.bind(linear)(normed, None)
         norms = {name: value.to(self._dtype) for name, value in weights.items() if "_norm" in name}
-        attention = decoder.attention_of(self._layout, layer, norms, self._cache, None, self._alibi)
+        attention = decoder.attention_of(self._layout, layer, norms)
         qkv = self.project(weights, "qkv", normed, None)
-        return self._kernels.attend(qkv, self._batches[len(normed) // self._length], attention)
+        return attend_windows(qkv, attention, self._length)
 
     def project(self, weights: Weights, module: str, x: Tensor, residual: Tensor | None) -> Tensor:
         return self._kernels.bind(self._linear(weights, module))(x, residual)
@@ -98,21 +93,6 @@ class Forward:
     def _linear(self, weights: Weights, module: str) -> Linear[Tensor]:
         bias = weights.get(f"{module}.bias")
         weight = weights[f"{module}.weight"].to(self._dtype)
-        return Linear(weight, bias=None if bias is None else bias.to(self._dtype))
-
-    def _batch(self, windows: int) -> AttentionMetadata:
-        length, rope = self._length, self.spec.rope
-        with self._device:
-            table = torch.arange(windows * self._pages, dtype=torch.int32).view(windows, -1)
-            places = torch.arange(length, dtype=torch.int32).repeat(windows)
-            slots = torch.arange(windows, dtype=torch.int32).repeat_interleave(length)
-            spans = [Span(slot * length, length, slot, 0) for slot in range(windows)]
-            batch = AttentionMetadata(
-                places, slots, slots * self._pages * PAGE + places, table, 0, spans
-            )
-            if rope:
-                batch.rotation = positions.rotation(
-                    rope, torch.tensor(rope.frequencies(length)), places
-                )
-                batch.query_scales = positions.query_scales(rope, places)
-        return batch
+        return Linear(
+            weight, WeightFormat(self._element), bias=None if bias is None else bias.to(self._dtype)
+        )

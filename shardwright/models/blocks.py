@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from shardwright.formats.weights import WeightFormat
 from shardwright.kernels.operands import Linear, Norm
 from shardwright.models.layout import RankLayout
 from shardwright.models.spec import ModelSpec
@@ -27,14 +28,16 @@ def layer_blocks(layout: RankLayout, scheme: Scheme, part: Mapping[str, T]) -> l
     spec = layout.spec
     attention_norm = norm(spec, part, "attention_norm")
     mlp_norm = attention_norm if spec.shared_norm else norm(spec, part, "mlp_norm")
-    up = _linear(scheme, part, "up", norm=mlp_norm, activation=spec.activation, gated=spec.gated)
+    up = _linear(
+        spec, scheme, part, "up", norm=mlp_norm, activation=spec.activation, gated=spec.gated
+    )
     return [
-        Block("qkv", (_linear(scheme, part, "qkv", norm=attention_norm),)),
-        Block("out", (_linear(scheme, part, "out"),), residual=layout.is_tp_rank0),
+        Block("qkv", (_linear(spec, scheme, part, "qkv", norm=attention_norm),)),
+        Block("out", (_linear(spec, scheme, part, "out"),), residual=layout.is_tp_rank0),
         # In a parallel layer the MLP adds to attention's partial sum, on every rank.
         Block(
             "mlp",
-            (up, _linear(scheme, part, "down")),
+            (up, _linear(spec, scheme, part, "down")),
             residual=layout.is_tp_rank0 or spec.parallel_residual,
         ),
     ]
@@ -45,7 +48,7 @@ def head_block(
 ) -> Block[T]:
     tied = {} if "logits.weight" in part else {"logits.weight": embedding["tokens.weight"]}
     final_norm = norm(spec, part, "final_norm")
-    return Block("head", (_linear(scheme, {**part, **tied}, "logits", norm=final_norm),))
+    return Block("head", (_linear(spec, scheme, {**part, **tied}, "logits", norm=final_norm),))
 
 
 def rank_blocks(
@@ -64,9 +67,22 @@ def norm(spec: ModelSpec, part: Mapping[str, T], module: str) -> Norm[T] | None:
     return Norm(part[f"{module}.weight"], part.get(f"{module}.bias"), spec.norm_eps)
 
 
-def _linear(scheme: Scheme, part: Mapping[str, T], module: str, **options: Any) -> Linear[T]:
-    scale, zero, bias = (part.get(f"{module}.{kind}") for kind in ("scale", "zero", "bias"))
-    rounds = scheme.quantizes_activations and scale is not None
-    return Linear(
-        part[f"{module}.weight"], scale, bias, zero=zero, quantize_activations=rounds, **options
-    )
+def _linear(
+    spec: ModelSpec, scheme: Scheme, part: Mapping[str, T], module: str, **options: Any
+) -> Linear[T]:
+    weight: Any = part[f"{module}.weight"]
+    scale: Any = part.get(f"{module}.scale")
+    zero, bias = (part.get(f"{module}.{kind}") for kind in ("zero", "bias"))
+    stored = WeightFormat(spec.dtype)
+    if scale is not None:
+        element: Any = scheme.format
+        group = weight.shape[1] * scheme.values_per_byte // scale.shape[1]
+        activations = element if scheme.quantizes_activations else None
+        stored = WeightFormat(
+            element,
+            group if scale.shape[1] > 1 else None,
+            spec.dtype,
+            zero is not None,
+            activations,
+        )
+    return Linear(weight, stored, scale, bias, zero=zero, **options)

@@ -6,11 +6,12 @@ from typing import Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.kernels.attention import Attention, AttentionMetadata
+from shardwright.kernels.attention import AttentionMetadata
 from shardwright.kernels.linear import Bound, normalize
 from shardwright.kernels.operands import Norm
 from shardwright.models.blocks import Block, head_block, layer_blocks, norm
 from shardwright.models.layout import RankLayout
+from shardwright.models.ops import Alibi, PagedAttention
 from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
 from shardwright.quantization.scheme import Scheme
@@ -26,7 +27,7 @@ class Machinery(Protocol):
     def load(self, part: str) -> Part: ...
     def bind(self, block: Block[Tensor]) -> Bound: ...
     def attention(
-        self, layer: int, part: Part
+        self, op: PagedAttention[Tensor]
     ) -> Callable[[Tensor, AttentionMetadata], Tensor]: ...
     def all_reduce(self, partial: Tensor) -> Tensor: ...
     def all_gather(self, columns: Tensor) -> Tensor: ...
@@ -40,18 +41,16 @@ def positioned(spec: ModelSpec, embedding: Part, hidden: Tensor, positions: Tens
     return normalize(hidden, embedding_norm) if embedding_norm else hidden
 
 
-def attention_of(
-    layout: RankLayout,
-    layer: int,
-    part: Part,
-    cache: Tensor,
-    scales: Tensor | None,
-    alibi: Tensor | None,
-) -> Attention:
+def attention_of(layout: RankLayout, layer: int, part: Part) -> PagedAttention[Tensor]:
     spec = layout.spec
-    norms = (norm(spec, part, module) for module in ("q_norm", "k_norm"))
-    heads, scale, window = len(layout.heads), spec.score_scale(layer), spec.window(layer)
-    return Attention(heads, cache, scales, scale, window, alibi, *norms)
+    q_norm, k_norm = (norm(spec, part, module) for module in ("q_norm", "k_norm"))
+    alibi = Alibi(spec.heads, layout.heads) if spec.alibi else None
+    if spec.alibi == "falcon":
+        alibi = Alibi(spec.heads, layout.heads, spec.head_dim**-0.5, "bfloat16")
+    cache, scale = layout.kv_caches()[layer], spec.score_scale(layer)
+    return PagedAttention(
+        layer, len(layout.heads), cache, scale, None, spec.rope, alibi, q_norm, k_norm
+    )
 
 
 class Layer:
@@ -60,7 +59,10 @@ class Layer:
         self.qkv, self.out, self.mlp = map(
             machinery.bind, layer_blocks(layout, machinery.scheme, part)
         )
-        self.attend, self.all_reduce = machinery.attention(index, part), machinery.all_reduce
+        self.attend, self.all_reduce = (
+            machinery.attention(attention_of(layout, index, part)),
+            machinery.all_reduce,
+        )
         self.is_tp_rank0, self.parallel = layout.is_tp_rank0, spec.parallel_residual
         self.attention_norm, self.mlp_norm = (
             norm(spec, part, module) if spec.normed_residual else None

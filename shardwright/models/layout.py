@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from shardwright.models.caches import KVCacheSpec
 from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import Axis, axis_size
 from shardwright.system.errors import ShardwrightError
@@ -47,6 +48,11 @@ class RankLayout:
     def is_tp_rank0(self) -> bool:
         """Of the ranks whose outputs are summed, this one adds the bias and the residual."""
         return self.tp_rank == 0
+
+    def kv_caches(self) -> dict[int, KVCacheSpec]:
+        """By layer."""
+        spec, heads = self.spec, len(self.kv_heads)
+        return {n: KVCacheSpec(heads, spec.head_dim, spec.window(n)) for n in self.layers}
 
     def span(self, axis: Axis) -> range:
         width = self.spec.head_dim

@@ -57,6 +57,11 @@ class ModelSpec:
     source_scheme: Scheme | None = None
     """For a checkpoint that is already quantized."""
 
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        """The distinct ropes of the layers."""
+        return (self.rope,) if self.rope else ()
+
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
 

@@ -33,7 +33,6 @@ class Answer:
                 "build it in its own dtype."
             )
             return
-        tokens.append(token)
         completion.token_ids.append(token)
         completion.logprobs.append(logprob)
         ended = token in self._end_ids

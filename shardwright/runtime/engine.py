@@ -1,27 +1,18 @@
 """`shardwright.Engine`: a built engine, ready to generate."""
 
 import os
-import secrets
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self, overload
 
-import numpy as np
-
-from shardwright.backends.tensorrt.library import why_plans_cannot_run
-from shardwright.engines.folder import open_manifest
-from shardwright.engines.manifest import Manifest
 from shardwright.formats.floats import Array
-from shardwright.kernels.operands import PAGE
 from shardwright.runtime.answers import Answer
 from shardwright.runtime.prompts import Prompts
+from shardwright.runtime.replicas import Replicas
 from shardwright.runtime.request import Completion, Request
-from shardwright.runtime.scheduler import Scheduler, Sequence
-from shardwright.runtime.step import Executor, LoadOptions
-from shardwright.system import hardware
+from shardwright.runtime.scheduler import Sequence
+from shardwright.runtime.step import LoadOptions
 from shardwright.system.errors import ShardwrightError
 
 Prompt = str | list[int] | Request
@@ -36,44 +27,34 @@ class Engine:
         path: str | os.PathLike[str],
         *,
         device: str | None = None,
+        max_seq_len: int | None = None,
+        max_batch_size: int | None = None,
+        kv_dtype: str | None = None,
+        dp: int | None = None,
         cache_pages: int | None = None,
         resident: bool = True,
     ) -> Self:
         """Check the engine's files and start its ranks.
 
-        `device` overrides the one that it was built with. `cache_pages` replaces the size that the
-        KV cache gets from the free memory. With `resident` off, one layer is in memory at a time.
+        `device`, the limits and `dp` override what it was built with. `cache_pages` replaces the
+        size that the KV cache gets from the free memory. With `resident` off, one layer is in
+        memory at a time.
         """
-        folder = Path(path)
-        manifest = open_manifest(folder)
         options = LoadOptions(
-            hardware.settle_device(device or manifest.target.device), cache_pages, resident
+            device, cache_pages, resident, max_seq_len, max_batch_size, kv_dtype, dp
         )
-        if manifest.parallel.world == 1:
-            from shardwright.runtime.worker import LocalExecutor
+        return cls(Path(path), Replicas.start(Path(path), options))
 
-            return cls(folder, manifest, LocalExecutor(folder, manifest, options))
-        from shardwright.runtime.mpi_executor import MpiExecutor
-
-        return cls(folder, manifest, MpiExecutor(folder, manifest.parallel, options))
-
-    def __init__(self, folder: Path, manifest: Manifest, executor: Executor) -> None:
-        self.manifest, self.worker_info = manifest, executor.worker_info
-        self.prompts = Prompts.of(folder, manifest).within((self.worker_info.pages - 1) * PAGE)
+    def __init__(self, folder: Path, replicas: Replicas) -> None:
+        self.manifest = manifest = replicas.manifest
+        self.worker_info = replicas.worker_info
+        self.prompts = Prompts.of(folder, manifest).within(replicas.max_seq_len)
         self.tokenizer = self.prompts.tokenizer
-        self._executor, self._closed = executor, False
+        self._replicas = replicas
         self._end_ids = {
             *manifest.tokenizer.end_ids,
             *(self.tokenizer.end_ids if self.tokenizer else ()),
         }
-        rope, parallel = manifest.spec.rope, manifest.parallel
-        self._frequencies = lru_cache(256)(rope.frequencies if rope else lambda length: ())
-        self._schedulers = [
-            Scheduler(manifest.limits, self.worker_info.pages, parallel.pp)
-            for _ in range(parallel.dp)
-        ]
-        self._in_flight: list[deque[list[Sequence]]] = [deque() for _ in range(parallel.dp)]
-        self._depth = max(parallel.pp, 1 + self.worker_info.runs_ahead)
         self._answers: dict[Sequence, Answer] = {}
 
     @overload
@@ -132,23 +113,16 @@ class Engine:
     def submit(self, request: Request, streamed: bool = False) -> Answer:
         """Queue a request. Calls to `step` then fill in the answer."""
         tokens = self.prompts.admit(request)
-        seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
-        final = min(len(tokens) + request.max_tokens, self.prompts.longest)
-        sequence = Sequence(
-            replace(request, seed=seed), tokens, len(tokens), final, self._frequencies(final)
-        )
-        min(self._schedulers, key=len).waiting.append(sequence)
+        sequence = self._replicas.add(request, tokens)
         answer = self._answers[sequence] = Answer(sequence, self.tokenizer, self._end_ids, streamed)
         return answer
 
     def step(self) -> list[Answer]:
         """Keep the ranks busy and wait for one step. Returns the answers that grew."""
-        sequences, result = self._advance()
         grown = []
-        for sequence, (token, logprob) in zip(sequences, result.tolist(), strict=True):
-            sequence.awaited -= 1
+        for sequence, token, logprob in self._replicas.step():
             if answer := self._answers.get(sequence):
-                answer.add(int(token), logprob)
+                answer.add(token, logprob)
                 grown.append(answer)
                 if answer.completion.finish_reason:
                     self.cancel(answer)
@@ -157,8 +131,7 @@ class Engine:
     def cancel(self, answer: Answer) -> None:
         """Stop working on a request, and free its share of the cache."""
         if self._answers.pop(answer.sequence, None):
-            for scheduler in self._schedulers:
-                scheduler.remove(answer.sequence)
+            self._replicas.abort(answer.sequence)
 
     def logits(self, prompt: str | list[int], decoded: int = 0) -> Iterator[Array]:
         """The logits after each token of a prompt, as consecutive [tokens, vocabulary] blocks.
@@ -167,65 +140,25 @@ class Engine:
         """
         if self._answers:
             raise ShardwrightError("logits() needs an engine with no request in progress.")
-        while any(self._in_flight):
-            self.step()
-        tokens = self.prompts.tokens(prompt, room=0)
-        length, scheduler = len(tokens), self._schedulers[0]
-        sequence = Sequence(
-            Request([], temperature=0, seed=0),
-            tokens,
-            length,
-            length,
-            self._frequencies(length),
-            decoded,
-        )
-        scheduler.waiting.append(sequence)
-        try:
-            while sequence.scheduled < length or any(self._in_flight):
-                yield self._advance()[1]
-        finally:
-            scheduler.remove(sequence)
-            while any(self._in_flight) and not self._closed:
-                self._advance()
+        yield from self._replicas.logits(self.prompts.tokens(prompt, room=0), decoded)
 
     @property
     def free_pages(self) -> int:
-        return sum(scheduler.pool.available for scheduler in self._schedulers)
+        return self._replicas.free_pages
 
     @property
     def caveat(self) -> str | None:
         """What a user should be told about how this engine runs here."""
-        target, device = self.manifest.target, "cpu" if self.worker_info.device == "cpu" else "cuda"
-        reason = target.backend == "tensorrt" and why_plans_cannot_run(target, device)
-        return f"ONNX Runtime stands in for the TensorRT plans: {reason}." if reason else None
+        return self._replicas.caveat
 
     def close(self) -> None:
-        self._closed = True
-        self._executor.close()
+        self._replicas.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _advance(self) -> tuple[list[Sequence], Array]:
-        if self._closed:
-            raise ShardwrightError("The engine is closed. Load it again.")
-        try:
-            for replica, (scheduler, flying) in enumerate(
-                zip(self._schedulers, self._in_flight, strict=True)
-            ):
-                while len(flying) < self._depth and (planned := scheduler.next_step()):
-                    self._executor.submit(replica, planned[0])
-                    flying.append(planned[1])
-            if not any(self._in_flight):
-                return [], np.empty((0, 2))
-            replica, result = self._executor.collect()
-        except BaseException:
-            self.close()  # a step that is half done leaves the cache in no known state
-            raise
-        return self._in_flight[replica].popleft(), result
 
 
 def _request(prompt: Prompt, settings: Mapping[str, Any]) -> Request:

@@ -1,7 +1,7 @@
 """What the decoder needs from the runtime: weights, a backend, the KV cache and the collectives."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -11,16 +11,17 @@ from torch import Tensor
 from shardwright.backends import open_backend
 from shardwright.checkpoints import safetensors
 from shardwright.engines.manifest import Manifest
-from shardwright.kernels.attention import AttentionMetadata
+from shardwright.kernels.attention import Attention, AttentionMetadata
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.suite import kernels_for
 from shardwright.models import blocks
-from shardwright.models.decoder import Part, attention_of
+from shardwright.models.decoder import Part
 from shardwright.models.layout import RankLayout
-from shardwright.models.positions import alibi_biases
+from shardwright.models.ops import PagedAttention
 from shardwright.models.shards import part_file
 from shardwright.runtime.collectives import Collectives
+from shardwright.runtime.positions import alibi_biases
 
 _STAGING_BYTES = 64 << 20
 
@@ -45,8 +46,7 @@ class ModelRunner:
         dtype = getattr(torch, limits.cache_dtype(spec))
         self._cache = torch.empty(*cells, spec.head_dim, dtype=dtype, device=device)
         self._scales = None if limits.kv_dtype == "auto" else torch.empty(cells, device=device)
-        biases = alibi_biases(layout, limits.sequence_pages * PAGE)
-        self._alibi = None if biases is None else biases.to(device)
+        self._alibi = cache(lambda op: alibi_biases(op, limits.sequence_pages * PAGE).to(device))
 
     def load(self, part: str) -> Part:
         path = self._folder / part_file(part)
@@ -55,10 +55,22 @@ class ModelRunner:
     def bind(self, block: blocks.Block[Tensor]) -> Bound:
         return self._backend.bind(block)
 
-    def attention(self, layer: int, part: Part) -> Callable[[Tensor, AttentionMetadata], Tensor]:
-        own = layer - self._layout.layers.start
+    def attention(
+        self, op: PagedAttention[Tensor]
+    ) -> Callable[[Tensor, AttentionMetadata], Tensor]:
+        own = op.layer - self._layout.layers.start
         scales = None if self._scales is None else self._scales[own]
-        attention = attention_of(self._layout, layer, part, self._cache[own], scales, self._alibi)
+        alibi = self._alibi(op.alibi) if op.alibi else None
+        attention = Attention(
+            op.heads,
+            self._cache[own],
+            scales,
+            op.scale,
+            op.cache.window,
+            alibi,
+            op.q_norm,
+            op.k_norm,
+        )
         return partial(self.kernels.attend, layer=attention)  # type: ignore[call-arg]
 
 

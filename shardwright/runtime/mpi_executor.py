@@ -15,9 +15,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from shardwright.formats.floats import Array
 from shardwright.models.layout import Parallel
-from shardwright.runtime.step import LoadOptions, SchedulerOutput, WorkerInfo
+from shardwright.runtime.step import LoadOptions, ModelOutput, SchedulerOutput, WorkerInfo
 from shardwright.system import cleanup, exit_cause, files, mpi, processes, resources
 from shardwright.system.errors import Killed, ShardwrightError
 from shardwright.system.processes import IDLE_SECONDS, IDLE_VARIABLE
@@ -62,9 +61,9 @@ class MpiExecutor:
             for connection in self._connections[replica * size : (replica + 1) * size]:
                 connection.send(step)
 
-    def collect(self) -> tuple[int, Array]:
+    def collect(self) -> tuple[int, ModelOutput]:
         connection = next(self._as_they_speak())
-        answer: Array = self._receive(connection)
+        answer: ModelOutput = self._receive(connection)
         return self._connections.index(connection) // self._parallel.ranks, answer
 
     def _start(self, engine: Path, options: LoadOptions) -> None:

@@ -1,4 +1,4 @@
-"""The process of one rank: `python -m shardwright.runtime.rank_process LAUNCH.json`, under mpiexec."""
+"""The process of one of an engine's ranks, which mpiexec starts."""
 
 import os
 import queue
@@ -12,11 +12,10 @@ from typing import NoReturn
 import torch
 
 from shardwright.engines.folder import rank_folder, read_manifest
-from shardwright.kernels.transfer import Download
 from shardwright.runtime.collectives import Collectives, MpiCollectives, NcclCollectives
 from shardwright.runtime.mpi_executor import Launch
 from shardwright.runtime.step import SchedulerOutput
-from shardwright.runtime.worker import DeviceInfo, Worker
+from shardwright.runtime.worker import DeviceInfo, PendingOutput, Worker
 from shardwright.system import files, mpi
 from shardwright.system.errors import ShardwrightError, describe
 from shardwright.system.processes import become_worker
@@ -25,7 +24,7 @@ from shardwright.system.processes import become_worker
 def main(launch: Launch) -> NoReturn:
     connection = Client(launch.address)
     steps: queue.SimpleQueue[SchedulerOutput] = queue.SimpleQueue()
-    answers: queue.SimpleQueue[Download] = queue.SimpleQueue()
+    answers: queue.SimpleQueue[PendingOutput] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(connection, steps), daemon=True).start()
     threading.Thread(target=_answer, args=(connection, answers), daemon=True).start()
     try:
@@ -39,7 +38,7 @@ def main(launch: Launch) -> NoReturn:
 
 
 def _start(launch: Launch) -> tuple[int, Worker]:
-    manifest = read_manifest(launch.engine)
+    manifest = launch.options.apply(read_manifest(launch.engine))
     parallel = manifest.parallel
     world = mpi.join(parallel.world)
     seat = DeviceInfo.take(launch.options.device, world.rank, parallel.world)
@@ -68,10 +67,10 @@ def _receive(connection: Connection, steps: queue.SimpleQueue[SchedulerOutput]) 
         os._exit(0)
 
 
-def _answer(connection: Connection, answers: queue.SimpleQueue[Download]) -> None:
+def _answer(connection: Connection, answers: queue.SimpleQueue[PendingOutput]) -> None:
     try:
         while True:
-            connection.send(answers.get().wait().numpy())
+            connection.send(answers.get().wait())
     except BaseException as error:
         _fail(connection, error)
 

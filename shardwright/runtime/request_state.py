@@ -9,8 +9,8 @@ from shardwright.kernels.attention import AttentionMetadata, Span
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.sampling import SETTINGS, SamplerState
 from shardwright.kernels.transfer import upload
-from shardwright.models import positions as position_effects
 from shardwright.models.layout import RankLayout
+from shardwright.runtime import positions as position_effects
 from shardwright.runtime.request import Request
 from shardwright.runtime.step import NewRequest
 

@@ -1,8 +1,9 @@
 """The messages between the scheduler and the ranks."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
+from shardwright.engines.manifest import Manifest, settle_limits
 from shardwright.formats.floats import Array
 from shardwright.runtime.request import Request
 
@@ -40,9 +41,32 @@ class SchedulerOutput:
 class LoadOptions:
     """How the ranks are to load the engine."""
 
-    device: str
+    device: str | None = None
     cache_pages: int | None = None
     resident: bool = True
+    max_seq_len: int | None = None
+    max_batch_size: int | None = None
+    kv_dtype: str | None = None
+    dp: int | None = None
+
+    def apply(self, manifest: Manifest) -> Manifest:
+        """The manifest with these limits and replicas in place of the build's."""
+        asked: dict[str, Any] = {
+            name: value
+            for name in ("max_seq_len", "max_batch_size", "kv_dtype")
+            if (value := getattr(self, name)) is not None
+        }
+        parallel = replace(manifest.parallel, dp=self.dp or manifest.parallel.dp)
+        limits = settle_limits(manifest.spec, vars(manifest.limits) | asked)
+        return replace(manifest, limits=limits, parallel=parallel)
+
+
+@dataclass(frozen=True)
+class ModelOutput:
+    """What the last pipeline stage answers to a step."""
+
+    values: Array
+    """[sampled, 2] tokens and log-probabilities, or [tokens, vocabulary] logits."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +85,7 @@ class Executor(Protocol):
 
     def submit(self, replica: int, step: SchedulerOutput) -> None: ...
 
-    def collect(self) -> tuple[int, Array]:
-        """A replica, and its oldest step's [sampled, 2] tokens and log-probabilities, or logits."""
+    def collect(self) -> tuple[int, ModelOutput]:
+        """A replica, and its oldest step's output."""
 
     def close(self) -> None: ...

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from shardwright.engines.folder import rank_folder
 from shardwright.engines.manifest import Manifest
-from shardwright.formats.floats import Array
 from shardwright.kernels.attention import AttentionMetadata, Span
 from shardwright.kernels.transfer import Download, upload
 from shardwright.models.decoder import Decoder
@@ -20,7 +19,7 @@ from shardwright.runtime.collectives import Collectives
 from shardwright.runtime.graphs import DecodeGraphs, Outputs
 from shardwright.runtime.model_runner import ModelRunner
 from shardwright.runtime.request_state import RequestState
-from shardwright.runtime.step import LoadOptions, SchedulerOutput, WorkerInfo
+from shardwright.runtime.step import LoadOptions, ModelOutput, SchedulerOutput, WorkerInfo
 from shardwright.system import resources
 
 
@@ -32,7 +31,7 @@ class DeviceInfo:
     free_bytes: int
 
     @classmethod
-    def take(cls, device: str, rank: int, world: int) -> "DeviceInfo":
+    def take(cls, device: str | None, rank: int, world: int) -> "DeviceInfo":
         """Ranks go round the GPUs. Those on one GPU, or on the host, get equal shares."""
         if device == "cpu":
             return cls(torch.device("cpu"), resources.available_memory() // world)
@@ -41,6 +40,16 @@ class DeviceInfo:
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info()[0]
         return cls(torch.device("cuda", index), free // len(range(index, world, gpus)))
+
+
+@dataclass(frozen=True)
+class PendingOutput:
+    """A step's output, which the device may still be computing."""
+
+    values: Download
+
+    def wait(self) -> ModelOutput:
+        return ModelOutput(self.values.wait().numpy())
 
 
 class Worker:
@@ -77,7 +86,7 @@ class Worker:
         self.worker_info = WorkerInfo(pages, on_gpu, name, memory)
 
     @torch.inference_mode()
-    def launch(self, step: SchedulerOutput) -> Download | None:
+    def launch(self, step: SchedulerOutput) -> PendingOutput | None:
         """Queue a step. The last pipeline stage returns its answer, which may not be ready yet."""
         count = step.tokens.shape[1]
         if step.new_requests:
@@ -91,7 +100,7 @@ class Worker:
         else:
             answer = self._run(step)
         if self.layout.last:
-            return Download(answer.float())
+            return PendingOutput(Download(answer.float()))
         self._collectives.send(answer)
         return None
 
@@ -146,7 +155,7 @@ class LocalExecutor:
             Collectives(),
             options,
         )
-        self._answers: deque[Download] = deque()
+        self._answers: deque[PendingOutput] = deque()
         self.worker_info = self._worker.worker_info
 
     def submit(self, replica: int, step: SchedulerOutput) -> None:
@@ -154,8 +163,8 @@ class LocalExecutor:
         assert answer
         self._answers.append(answer)
 
-    def collect(self) -> tuple[int, Array]:
-        return 0, self._answers.popleft().wait().numpy()
+    def collect(self) -> tuple[int, ModelOutput]:
+        return 0, self._answers.popleft().wait()
 
     def close(self) -> None:
         vars(self).pop("_worker", None)

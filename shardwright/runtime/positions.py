@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from shardwright.models.layout import RankLayout
+from shardwright.models.ops import Alibi
 from shardwright.models.rope import Rope
 
 
@@ -22,14 +22,10 @@ def query_scales(rope: Rope, positions: Tensor) -> Tensor | None:
     return ((positions + 1).log() / math.log(rope.original_max_position_embeddings)).clamp(min=1)
 
 
-def alibi_biases(layout: RankLayout, length: int) -> Tensor | None:
+def alibi_biases(alibi: Alibi, length: int) -> Tensor:
     """[this rank's heads, length]. A softmax ignores a shift, so the key's position is enough."""
-    spec = layout.spec
-    if spec.alibi is None:
-        return None
-    whole = 2 ** int(math.log2(spec.heads))
-    exponents = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (spec.heads - whole), 2)]
-    slopes = torch.tensor([2 ** (-4 * exponents[head] / whole) for head in layout.heads])[:, None]
-    if spec.alibi == "falcon":  # it was trained with the product in bfloat16, and scaled with q.k
-        return (slopes.bfloat16() * torch.arange(length)).float() / math.sqrt(spec.head_dim)
-    return slopes * torch.arange(length)
+    whole = 2 ** int(math.log2(alibi.total_heads))
+    exponents = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (alibi.total_heads - whole), 2)]
+    slopes = torch.tensor([2 ** (-4 * exponents[head] / whole) for head in alibi.heads])[:, None]
+    product = slopes.to(getattr(torch, alibi.product_dtype)) * torch.arange(length)
+    return product.float() * alibi.scale
