@@ -1,4 +1,4 @@
-"""What the Triton kernels share: facts about the GPU, and ways to follow each other closely."""
+"""What the Triton kernels share: facts about the GPU, launch options and synchronization."""
 
 from collections.abc import Callable
 from functools import cache
@@ -29,7 +29,7 @@ jit = cast(_Jit, triton.jit)
 
 
 @cache
-def processors() -> int:
+def num_sms() -> int:
     if not torch.cuda.is_available():  # Triton's interpreter
         return 8
     return int(torch.cuda.get_device_properties().multi_processor_count)
@@ -45,24 +45,31 @@ def has_fp8() -> bool:
 
 
 @cache
-def chained() -> dict[str, Any]:
-    """Launch options. From Hopper on, a kernel may start while the one before it still runs."""
-    return {"CHAINED": True, "launch_pdl": True} if capability() >= (9, 0) else {"CHAINED": False}
+def pdl_options() -> dict[str, Any]:
+    """Programmatic dependent launch: from Hopper on, a kernel starts before the last one ends."""
+    return {"USE_PDL": True, "launch_pdl": True} if capability() >= (9, 0) else {"USE_PDL": False}
 
 
 @jit
-def await_previous(CHAINED: tl.constexpr) -> None:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Before this point a kernel must not write, nor read what the one before it writes."""
-    if CHAINED:
+    if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @jit
 def arrives_last(Counter: Value, programs: Value) -> Value:
-    """Whether all the other programs have stored their parts. The counter is left at zero."""
+    """Split-K: whether the other programs have stored their partial sums. Resets the counter."""
     tl.debug_barrier()
     last = tl.atomic_add(Counter, 1, sem="acq_rel") == programs - 1
     if last:
         tl.store(Counter, 0)
     return last
+
+
+processors, await_previous = num_sms, pdl_wait
+
+
+def chained() -> dict[str, Any]:
+    return {name.replace("USE_PDL", "CHAINED"): value for name, value in pdl_options().items()}

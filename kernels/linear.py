@@ -28,12 +28,29 @@ WIDENED_VALUES = 1 << 19  # of the weight at a time, so that they are still in c
 
 
 def normalize(x: Tensor, norm: Norm[Tensor]) -> Tensor:
+    if norm.unit_offset:  # in 16 bits, 1 + weight would lose most of a small weight
+        return normalize(x.float(), _in_float32(norm)).to(x.dtype)
     if norm.bias is not None:
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
     if x.is_cpu and x.numel() == x.shape[-1]:  # rms_norm is a dozen operators there
         mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / x.shape[-1]
         return torch.addcmul(_ZERO, x, norm.weight, value=(mean_square + norm.eps) ** -0.5)
     return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def add_norm(x: Tensor, norm: Norm[Tensor] | None, residual: Tensor) -> Tensor:
+    """residual + norm(x), in the residual's dtype. `x` may be float32, as a sum of ranks is."""
+    if norm is not None and x.dtype == norm.weight.dtype:
+        x = normalize(x, norm)
+    elif norm is not None:
+        x = normalize(x.float(), _in_float32(norm))
+    return (residual + x).to(residual.dtype)
+
+
+def _in_float32(norm: Norm[Tensor]) -> Norm[Tensor]:
+    weight = norm.weight.float()
+    bias = None if norm.bias is None else norm.bias.float()
+    return Norm(weight + 1 if norm.unit_offset else weight, bias, norm.eps)
 
 
 def nibbles(packed: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwright.kernels import launch, matmul_triton, matvec_triton, packing, tilings
 from shardwright.kernels import linear as plain
 from shardwright.kernels.operands import Linear
-from shardwright.kernels.rowwise_triton import finish, prepare
+from shardwright.kernels.rowwise_triton import norm_quant, run_epilogue
 
 SIZES = (1, 16, 32, 64, 128, 256)
 """A step takes the way of the first size that holds its tokens. Past them, the vendor's wins."""
@@ -90,22 +90,22 @@ def _is_half(layer: Linear[Tensor]) -> bool:
 
 def _expanded(x: Tensor, residual: Tensor | None, layer: Linear[Tensor]) -> Tensor:
     weight = layer.weight if layer.scale is None else packing.expand(layer, x.dtype)
-    product = prepare(x, layer.norm)[0] @ weight.T
+    product = norm_quant(x, layer.norm)[0] @ weight.T
     del weight
-    return finish(product, layer, residual)
+    return run_epilogue(product, layer, residual)
 
 
 def _int8(x: Tensor, residual: Tensor | None, layer: Linear[Tensor]) -> Tensor:
     if len(x) < _LEAST_FOR_INT8:
         return _expanded(x, residual, layer)
-    rounded, scales = prepare(x, layer.norm, layer.weight.dtype)
-    return finish(torch._int_mm(rounded, layer.weight.T), layer, residual, scales)
+    rounded, scales = norm_quant(x, layer.norm, layer.weight.dtype)
+    return run_epilogue(torch._int_mm(rounded, layer.weight.T), layer, residual, scales)
 
 
 def _fp8(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], row_scales: Tensor) -> Tensor:
-    rounded, scales = prepare(x, layer.norm, layer.weight.dtype)
+    rounded, scales = norm_quant(x, layer.norm, layer.weight.dtype)
     assert scales is not None
     product = torch._scaled_mm(
         rounded, layer.weight.T, scales, row_scales, out_dtype=x.dtype, use_fast_accum=True
     )
-    return finish(product, layer, residual)
+    return run_epilogue(product, layer, residual)

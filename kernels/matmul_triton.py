@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch, packing
-from shardwright.kernels.launch import Value, arrives_last, await_previous, jit
+from shardwright.kernels.launch import Value, arrives_last, jit, pdl_wait
 from shardwright.kernels.operands import Linear
-from shardwright.kernels.rowwise_triton import epilogue, prepare
+from shardwright.kernels.rowwise_triton import epilogue, norm_quant
 
 _MOST_TILES = 1 << 14
 _TO_BFLOAT16 = tl.constexpr(
@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 def matmul(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Tiling) -> Tensor:
     (tokens, columns), width = x.shape, len(layer.weight) // (1 + layer.gated)
     out = x.new_empty(tokens, width)
-    x, token_scales = prepare(
+    x, token_scales = norm_quant(
         x, layer.norm, layer.weight.dtype if layer.quantize_activations else None
     )
     grid = (
@@ -53,7 +53,7 @@ def matmul(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Ti
         x, token_scales, layer.weight, layer.scale, layer.zero, out, layer.bias, residual, parts,
         counters, tokens, width, columns, packing.group_of(layer), packing.unit_of(layer),
         layer.activation, layer.gated, tiling.tokens, tiling.rows, tiling.splits,
-        num_warps=tiling.warps, num_stages=4, **launch.chained(),
+        num_warps=tiling.warps, num_stages=4, **launch.pdl_options(),
     )  # fmt: skip
     return out
 
@@ -86,7 +86,7 @@ def _matmul(
     Residual: Value, Parts: Value, Counters: Value, tokens: Value, N: tl.constexpr,
     K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr, ACTIVATION: tl.constexpr,
     GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     FEATURES: tl.constexpr = ROWS // 2 if GATED else ROWS
     INT4: tl.constexpr = W.dtype.element_ty == tl.int16
@@ -99,9 +99,9 @@ def _matmul(
     ).to(tl.int64)
     first = tl.program_id(2) * SHARE
     weights = W + rows * STRIDE + tl.program_id(2) * (STRIDE // SPLITS)
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
 
-    inputs, real = X + token * K + first, token < tokens
+    inputs, mask = X + token * K + first, token < tokens
     y = tl.zeros([ROWS, TOKENS], tl.int32 if X.dtype.element_ty == tl.int8 else tl.float32)
     for unit in range(SHARE // UNIT):
         group = rows * (K // GROUP) + (first + unit * UNIT) // GROUP
@@ -113,11 +113,11 @@ def _matmul(
             k = tl.arange(0, UNIT // 4)
             words = tl.load(weights[:, None] + unit * (UNIT // 4) + k[None, :])
             for quarter in tl.static_range(4):
-                w = _nibbles(words, quarter, X.dtype.element_ty, CHAINED)
+                w = _nibbles(words, quarter, X.dtype.element_ty, USE_PDL)
                 if Zero is not None:
                     w -= zeros
                 x = tl.load(
-                    inputs + unit * UNIT + quarter * (UNIT // 4) + k[:, None], real, other=0.0
+                    inputs + unit * UNIT + quarter * (UNIT // 4) + k[:, None], mask, other=0.0
                 )
                 y = tl.dot(w * scales if GROUP < K else w, x, y)
         else:
@@ -125,11 +125,11 @@ def _matmul(
             w = tl.load(weights[:, None] + k[None, :]).to(X.dtype.element_ty)
             if Zero is not None:
                 w -= zeros
-            x = tl.load(inputs + k[:, None], real, other=0.0)
+            x = tl.load(inputs + k[:, None], mask, other=0.0)
             y = tl.dot(w * scales if GROUP < K else w, x, y, out_dtype=y.dtype)
     y = y.to(tl.float32)
     if TokenScales is not None:
-        y *= tl.load(TokenScales + token, real, other=0.0)
+        y *= tl.load(TokenScales + token, mask, other=0.0)
     if Scale is not None and GROUP == K:
         y *= tl.load(Scale + rows)[:, None]
 
@@ -141,15 +141,15 @@ def _matmul(
             + tl.arange(0, ROWS)[:, None]
             + tl.arange(0, TOKENS)[None, :] * ROWS
         )
-        tl.store(parts + tl.program_id(2) * ROWS * TOKENS, y, real)
+        tl.store(parts + tl.program_id(2) * ROWS * TOKENS, y, mask)
         if not arrives_last(Counters + tile, SPLITS):
             return
         y = tl.zeros_like(y)
         for split in tl.static_range(SPLITS):
-            y += tl.load(parts + split * ROWS * TOKENS, real, other=0.0, cache_modifier=".cg")
+            y += tl.load(parts + split * ROWS * TOKENS, mask, other=0.0, cache_modifier=".cg")
     up = y
     if GATED:
         y, up = tl.split(tl.permute(tl.reshape(y, [2, FEATURES, TOKENS]), [1, 2, 0]))
     features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)[:, None]
-    real &= features < N
-    epilogue(y, up, features, token * N + features, real, Out, Bias, Residual, N, ACTIVATION, GATED)
+    mask &= features < N
+    epilogue(y, up, features, token * N + features, mask, Out, Bias, Residual, N, ACTIVATION, GATED)

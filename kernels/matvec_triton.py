@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch, packing
-from shardwright.kernels.launch import Value, await_previous, jit
+from shardwright.kernels.launch import Value, jit, pdl_wait
 from shardwright.kernels.operands import Linear
-from shardwright.kernels.rowwise_triton import epilogue, prepare
+from shardwright.kernels.rowwise_triton import epilogue, norm_multiplier, norm_quant
 
 
 class Tiling(NamedTuple):
@@ -22,15 +22,15 @@ class Tiling(NamedTuple):
 def matvec(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Tiling) -> Tensor:
     norm = layer.norm
     if norm and norm.bias is not None:  # only an RMS norm can be applied after the sum
-        x, norm = prepare(x, norm)[0], None
+        x, norm = norm_quant(x, norm)[0], None
     weight, width = layer.weight, len(layer.weight) // (1 + layer.gated)
     out = x.new_empty(1, width)
     _matvec[triton.cdiv(width, tiling.rows),](
         x, weight.view(torch.int32) if weight.dtype == torch.int16 else weight, layer.scale,
         layer.zero, norm.weight if norm else None, norm.eps if norm else 0.0, out, layer.bias,
         residual, width, x.shape[1], packing.group_of(layer), packing.unit_of(layer),
-        layer.activation, layer.gated, tiling.rows, tiling.columns,
-        num_warps=tiling.warps, **launch.chained(),
+        layer.activation, layer.gated, tiling.rows, tiling.columns, bool(norm and norm.unit_offset),
+        num_warps=tiling.warps, **launch.pdl_options(),
     )  # fmt: skip
     return out
 
@@ -40,7 +40,7 @@ def _matvec(
     X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, eps: Value, Out: Value, Bias: Value,
     Residual: Value, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    UNIT_OFFSET: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     features = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.arange(0, 2 * ROWS if GATED else ROWS)
@@ -48,9 +48,11 @@ def _matvec(
         tl.int64
     )
     if W.dtype.element_ty == tl.int32:
-        y, squares = _sum_int4(X, W, Scale, Zero, Norm, rows, K, GROUP, UNIT, COLUMNS, CHAINED)
+        y, squares = _sum_int4(
+            X, W, Scale, Zero, Norm, rows, K, GROUP, UNIT, COLUMNS, UNIT_OFFSET, USE_PDL
+        )
     else:
-        y, squares = _sum(X, W, Scale, Zero, Norm, rows, K, GROUP, COLUMNS, CHAINED)
+        y, squares = _sum(X, W, Scale, Zero, Norm, rows, K, GROUP, COLUMNS, UNIT_OFFSET, USE_PDL)
     if Norm is not None:
         y *= tl.rsqrt(squares / K + eps)
     up = y
@@ -62,7 +64,8 @@ def _matvec(
 @jit
 def _sum(
     X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, rows: Value, K: tl.constexpr,
-    GROUP: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+    GROUP: tl.constexpr, COLUMNS: tl.constexpr, UNIT_OFFSET: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> Value:  # fmt: skip
     """The first weights are already on their way while the kernel before this one finishes."""
     FOLD: tl.constexpr = 8
@@ -74,13 +77,13 @@ def _sum(
         k = (
             start + tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
         )  # so x and w share a layout
-        real = (k < K) | (K % COLUMNS == 0)
-        w = tl.load(W + rows[:, None] * K + k, real, other=0.0, eviction_policy="evict_first")
-        await_previous(CHAINED)
-        x = tl.load(X + k, real, other=0.0).to(tl.float32)
+        mask = (k < K) | (K % COLUMNS == 0)
+        w = tl.load(W + rows[:, None] * K + k, mask, other=0.0, eviction_policy="evict_first")
+        pdl_wait(USE_PDL)
+        x = tl.load(X + k, mask, other=0.0).to(tl.float32)
         if Norm is not None:
             squares += _fold(x * x, FOLD)
-            x *= tl.load(Norm + k, real, other=0.0)
+            x *= norm_multiplier(tl.load(Norm + k, mask, other=0.0), UNIT_OFFSET)
         if W.dtype.element_ty == tl.int8:  # through a float's low bits: the converter is slow
             w = ((w.to(tl.uint8, bitcast=True) ^ 128).to(tl.int32) | 0x4B000000).to(
                 tl.float32, bitcast=True
@@ -88,9 +91,9 @@ def _sum(
         w = w.to(tl.float32)
         group = rows[:, None] * (K // GROUP) + k // GROUP
         if Zero is not None:
-            w -= tl.load(Zero + group, real, other=0.0)
+            w -= tl.load(Zero + group, mask, other=0.0)
         if GROUP < K:
-            w *= tl.load(Scale + group, real, other=0.0)
+            w *= tl.load(Scale + group, mask, other=0.0)
         sums += _fold(w * x, FOLD)
     y = tl.sum(sums, 1)
     if Scale is not None and GROUP == K:
@@ -101,7 +104,8 @@ def _sum(
 @jit
 def _sum_int4(
     X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, rows: Value, K: tl.constexpr,
-    GROUP: tl.constexpr, UNIT: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+    GROUP: tl.constexpr, UNIT: tl.constexpr, COLUMNS: tl.constexpr, UNIT_OFFSET: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> Value:  # fmt: skip
     """A masked nibble is read as a denormal float, so a weight costs one AND and one FMA."""
     WORDS: tl.constexpr = UNIT // 8
@@ -112,23 +116,24 @@ def _sum_int4(
     )
     for start in range(0, K // 8, COLUMNS // 8):
         word = start + tl.arange(0, COLUMNS // 8)[None, :]
-        real = (word < K // 8) | (K % COLUMNS == 0)
+        mask = (word < K // 8) | (K % COLUMNS == 0)
         w = tl.load(
-            W + rows[:, None] * (K // 8) + word, real, other=0, eviction_policy="evict_first"
+            W + rows[:, None] * (K // 8) + word, mask, other=0, eviction_policy="evict_first"
         )
         k = 8 * (start + FOLD * tl.arange(0, COLUMNS // 8 // FOLD)[None, :])
         group, within = rows[:, None] * (K // GROUP) + k // GROUP, (k < K) | (K % COLUMNS == 0)
         scales = tl.load(Scale + group, within, other=0.0)
         middle = 8.0 if Zero is None else 8.0 + tl.load(Zero + group, within, other=0.0)
-        await_previous(CHAINED)
+        pdl_wait(USE_PDL)
         pair = word // WORDS * (UNIT // 2) + word % WORDS
         part, total = tl.zeros(w.shape, tl.float32), tl.zeros_like(squares)
         for quarter in tl.static_range(4):
-            even, odd = _load_pairs(X, pair + quarter * WORDS, real)
+            even, odd = _load_pairs(X, pair + quarter * WORDS, mask)
             if Norm is not None:
                 squares += even * even + odd * odd
-                even_weight, odd_weight = _load_pairs(Norm, pair + quarter * WORDS, real)
-                even, odd = even * even_weight, odd * odd_weight
+                even_weight, odd_weight = _load_pairs(Norm, pair + quarter * WORDS, mask)
+                even *= norm_multiplier(even_weight, UNIT_OFFSET)
+                odd *= norm_multiplier(odd_weight, UNIT_OFFSET)
             total += even + odd
             part += _nibble_times(w, 4 * quarter, even)
             part += _nibble_times(w, 4 * quarter + 16, odd)
@@ -151,8 +156,8 @@ def _fold(values: Value, FOLD: tl.constexpr) -> Value:
 
 
 @jit
-def _load_pairs(Values: Value, pair: Value, real: Value) -> Value:
-    bits = tl.load(Values.to(tl.pointer_type(tl.int32)) + pair, real, other=0)
+def _load_pairs(Values: Value, pair: Value, mask: Value) -> Value:
+    bits = tl.load(Values.to(tl.pointer_type(tl.int32)) + pair, mask, other=0)
     if Values.dtype.element_ty == tl.bfloat16:
         even, odd = (
             (bits << 16).to(tl.float32, bitcast=True),

@@ -57,15 +57,15 @@ def _expand(
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    real = (row < N) & (k < K)
+    mask = (row < N) & (k < K)
     if W.dtype.element_ty == tl.int16:
-        words = tl.load(W + row * (K // 4) + k // UNIT * (UNIT // 4) + k % (UNIT // 4), real)
+        words = tl.load(W + row * (K // 4) + k // UNIT * (UNIT // 4) + k % (UNIT // 4), mask)
         values = ((words >> (k % UNIT // (UNIT // 4) * 4)) & 15) - 8
     elif W.dtype.element_ty == tl.uint8:  # int4 in groups too narrow to rearrange
-        values = ((tl.load(W + row * (K // 2) + k // 2, real) >> (k % 2 * 4)) & 15) - 8
+        values = ((tl.load(W + row * (K // 2) + k // 2, mask) >> (k % 2 * 4)) & 15) - 8
     else:
-        values = tl.load(W + row * K + k, real)
+        values = tl.load(W + row * K + k, mask)
     group, values = row * (K // GROUP) + k // GROUP, values.to(tl.float32)
     if Zero is not None:
-        values -= tl.load(Zero + group, real)
-    tl.store(Out + row * K + k, values * tl.load(Scale + group, real), real)
+        values -= tl.load(Zero + group, mask)
+    tl.store(Out + row * K + k, values * tl.load(Scale + group, mask), mask)

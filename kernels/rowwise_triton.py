@@ -1,4 +1,4 @@
-"""Kernels that go token by token, before and after a matmul that another kernel does."""
+"""Kernels that go token by token: norms, activation quantization, and the epilogue of a matmul."""
 
 import torch
 import triton
@@ -6,65 +6,122 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch
-from shardwright.kernels.launch import Value, await_previous, jit
+from shardwright.kernels.launch import Value, jit, pdl_wait
 from shardwright.kernels.linear import FP8_MAX, INT8_REACH
 from shardwright.kernels.operands import Linear, Norm
 
-_FP8_MAX, _INT8_REACH = tl.constexpr(FP8_MAX), tl.constexpr(INT8_REACH)
+_FP8_MAX = tl.constexpr(FP8_MAX)
+_INT8_REACH = tl.constexpr(INT8_REACH)
+_EPILOGUE_BLOCK = 2048
 
 
-def prepare(
-    x: Tensor, norm: Norm[Tensor] | None, rounded_to: torch.dtype | None = None
+def norm_quant(
+    x: Tensor, norm: Norm[Tensor] | None, quantize_to: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """The input after its norm. As int8 or float8 it comes with a scale for each token."""
-    if norm is None and rounded_to is None:
+    """The input after its norm. As int8 or float8 it comes with [tokens, 1] float32 scales."""
+    if norm is None and quantize_to is None:
         return x, None
-    tokens, width = x.shape
-    out = torch.empty_like(x, dtype=rounded_to or x.dtype)
-    scales = x.new_empty(tokens, 1, dtype=torch.float32) if rounded_to else None
-    parameters = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
-    block = triton.next_power_of_2(width)
-    warps = min(max(block // 1024, 4), 16)
-    _prepare[tokens,](
-        x, out, scales, *parameters, width, block, num_warps=warps, **launch.chained()
-    )
+    out = torch.empty_like(x, dtype=quantize_to or x.dtype)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32) if quantize_to else None
+    _launch_norm(x, norm, out, scales=scales, residual=None)
     return out, scales
 
 
-def finish(
-    product: Tensor, layer: Linear[Tensor], residual: Tensor | None, scales: Tensor | None = None
+def add_norm(x: Tensor, norm: Norm[Tensor] | None, residual: Tensor) -> Tensor:
+    """residual + norm(x), in the residual's dtype."""
+    out = torch.empty_like(residual)
+    _launch_norm(x, norm, out, scales=None, residual=residual)
+    return out
+
+
+def _launch_norm(
+    x: Tensor,
+    norm: Norm[Tensor] | None,
+    out: Tensor,
+    scales: Tensor | None,
+    residual: Tensor | None,
+) -> None:
+    tokens, width = x.shape
+    block = triton.next_power_of_2(width)
+    _norm[tokens,](
+        X=x,
+        Weight=norm.weight if norm else None,
+        Bias=norm.bias if norm else None,
+        eps=norm.eps if norm else 0.0,
+        Residual=residual,
+        Out=out,
+        Scales=scales,
+        K=width,
+        UNIT_OFFSET=bool(norm and norm.unit_offset),
+        BLOCK=block,
+        num_warps=min(max(block // 1024, 4), 16),
+        **launch.pdl_options(),
+    )
+
+
+def run_epilogue(
+    product: Tensor,
+    layer: Linear[Tensor],
+    residual: Tensor | None,
+    token_scales: Tensor | None = None,
 ) -> Tensor:
-    """The bias, the activation and the residual. An int32 product comes with its tokens' scales."""
-    if layer.bias is None and layer.activation is None and residual is None and scales is None:
+    """Bias, activation and residual, after cuBLAS. An int32 product comes with `token_scales`."""
+    if all(step is None for step in (layer.bias, layer.activation, residual, token_scales)):
         return product
-    tokens, width = len(product), product.shape[1] // (1 + layer.gated)
-    out, row_scales = product, None if scales is None else layer.scale
-    if layer.gated or row_scales is not None:
-        out = (product if row_scales is None else row_scales).new_empty(tokens, width)
-    _finish[tokens, triton.cdiv(width, 2048)](
-        product, scales, row_scales, out, layer.bias, residual, width, layer.activation,
-        layer.gated, 2048, **launch.chained(),
-    )  # fmt: skip
+    tokens = len(product)
+    width = product.shape[1] // 2 if layer.gated else product.shape[1]
+    row_scales = None if token_scales is None else layer.scale
+    if row_scales is not None:
+        out = row_scales.new_empty(tokens, width)
+    elif layer.gated:
+        out = product.new_empty(tokens, width)
+    else:
+        out = product
+    _epilogue[tokens, triton.cdiv(width, _EPILOGUE_BLOCK)](
+        Product=product,
+        TokenScales=token_scales,
+        RowScales=row_scales,
+        Out=out,
+        Bias=layer.bias,
+        Residual=residual,
+        N=width,
+        ACTIVATION=layer.activation,
+        GATED=layer.gated,
+        BLOCK=_EPILOGUE_BLOCK,
+        **launch.pdl_options(),
+    )
     return out
 
 
 @jit
-def round_to(x: Value, peak: Value, Out: Value) -> Value:
-    """Values fit for Out's 8-bit type, and the scale that brings them back."""
+def norm_multiplier(weight: Value, UNIT_OFFSET: tl.constexpr) -> Value:
+    """What a norm's stored weight multiplies by, in float32."""
+    weight = weight.to(tl.float32)
+    if UNIT_OFFSET:
+        weight += 1.0
+    return weight
+
+
+@jit
+def quantize(x: Value, amax: Value, Out: Value) -> Value:
+    """Values in the range of Out's 8-bit type, and the scale that brings them back."""
     reach: tl.constexpr = _INT8_REACH if Out.dtype.element_ty == tl.int8 else _FP8_MAX
-    scale = tl.maximum(peak, 1e-12) / reach
+    scale = tl.maximum(amax, 1e-12) / reach
     x = tl.clamp(x * (1 / scale), -reach, reach)
     if Out.dtype.element_ty == tl.int8:
         x = tl.minimum(tl.floor(x + 0.5), 127.0)
     return x, scale
 
 
+round_to = quantize
+
+
 @jit
 def epilogue(
-    y: Value, up: Value, features: Value, place: Value, real: Value, Out: Value, Bias: Value,
+    y: Value, up: Value, features: Value, offsets: Value, mask: Value, Out: Value, Bias: Value,
     Residual: Value, N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Finish and store float32 products. `up` holds the second half of a gated layer."""
+    """Bias, activation, residual and store. `up` holds the second half of a gated layer."""
     if Bias is not None:
         y += tl.load(Bias + features, features < N)
         if GATED:
@@ -80,46 +137,54 @@ def epilogue(
     if GATED:
         y *= up
     if Residual is not None:
-        y += tl.load(Residual + place, real)
-    tl.store(Out + place, y, real)
+        y += tl.load(Residual + offsets, mask)
+    tl.store(Out + offsets, y, mask)
 
 
 @jit
-def _prepare(
-    X: Value, Out: Value, Scales: Value, Weight: Value, Bias: Value, eps: Value, K: tl.constexpr,
-    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+def _norm(
+    X: Value, Weight: Value, Bias: Value, eps: Value, Residual: Value, Out: Value, Scales: Value,
+    K: tl.constexpr, UNIT_OFFSET: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
-    place, real = tl.program_id(0).to(tl.int64) * K + columns, columns < K
+    offsets = tl.program_id(0).to(tl.int64) * K + columns
+    mask = columns < K
     if Weight is not None:
-        weight = tl.load(Weight + columns, real, other=0.0)
-    await_previous(CHAINED)
-    x = tl.load(X + place, real, other=0.0).to(tl.float32)
+        weight = tl.load(Weight + columns, mask, other=0.0)
+    pdl_wait(USE_PDL)
+    x = tl.load(X + offsets, mask, other=0.0).to(tl.float32)
+    if Residual is not None:
+        residual = tl.load(Residual + offsets, mask, other=0.0)
     if Bias is not None:
-        x = tl.where(real, x - tl.sum(x) / K, 0.0)
+        x = tl.where(mask, x - tl.sum(x) / K, 0.0)
     if Weight is not None:
-        x *= tl.rsqrt(tl.sum(x * x) / K + eps) * weight
+        x *= tl.rsqrt(tl.sum(x * x) / K + eps) * norm_multiplier(weight, UNIT_OFFSET)
     if Bias is not None:
-        x += tl.load(Bias + columns, real, other=0.0)
+        x += tl.load(Bias + columns, mask, other=0.0)
+    if Residual is not None:
+        x += residual
     if Scales is not None:
-        x, scale = round_to(x, tl.max(tl.abs(x)), Out)
+        x, scale = quantize(x, tl.max(tl.abs(x)), Out)
         tl.store(Scales + tl.program_id(0), scale)
-    tl.store(Out + place, x.to(Out.dtype.element_ty), real)
+    tl.store(Out + offsets, x.to(Out.dtype.element_ty), mask)
 
 
 @jit
-def _finish(
-    Product: Value, Scales: Value, RowScales: Value, Out: Value, Bias: Value, Residual: Value,
+def _epilogue(
+    Product: Value, TokenScales: Value, RowScales: Value, Out: Value, Bias: Value, Residual: Value,
     N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, features = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    source, real = Product + token * (2 * N if GATED else N) + features, features < N
-    await_previous(CHAINED)
-    y = tl.load(source, real).to(tl.float32)
-    up = tl.load(source + N, real).to(tl.float32) if GATED else y
-    if Scales is not None:
-        y *= tl.load(Scales + token) * tl.load(RowScales + features, real)
+    token = tl.program_id(0).to(tl.int64)
+    features = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = features < N
+    source = Product + token * (2 * N if GATED else N) + features
+    pdl_wait(USE_PDL)
+    y = tl.load(source, mask).to(tl.float32)
+    up = tl.load(source + N, mask).to(tl.float32) if GATED else y
+    if TokenScales is not None:
+        token_scale = tl.load(TokenScales + token)
+        y *= token_scale * tl.load(RowScales + features, mask)
         if GATED:
-            up *= tl.load(Scales + token) * tl.load(RowScales + N + features, real)
-    epilogue(y, up, features, token * N + features, real, Out, Bias, Residual, N, ACTIVATION, GATED)
+            up *= token_scale * tl.load(RowScales + N + features, mask)
+    epilogue(y, up, features, token * N + features, mask, Out, Bias, Residual, N, ACTIVATION, GATED)

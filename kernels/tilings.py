@@ -46,12 +46,12 @@ def for_matmul(layer: Linear[Tensor], tokens: int) -> list[matmul_triton.Tiling]
         layer.scale is not None and not layer.quantize_activations,
     )
     options = (_PACKED if unpacks else _DIRECT)[block]
-    if unpacks and block == 64 and len(layer.weight) >= 128 * launch.processors():
+    if unpacks and block == 64 and len(layer.weight) >= 128 * launch.num_sms():
         options = [options[1], *options]
     units, found = packing.columns_of(layer) // packing.unit_of(layer), []
     for rows, warps, resident in options:
         tiles = triton.cdiv(len(layer.weight), rows) * triton.cdiv(tokens, block)
-        most = min(max(resident * launch.processors() // tiles, 1), _MOST_SPLITS)
+        most = min(max(resident * launch.num_sms() // tiles, 1), _MOST_SPLITS)
         splits = max(count for count in range(1, most + 1) if units % count == 0)
         found.append(matmul_triton.Tiling(block, rows, splits, warps))
     return list(dict.fromkeys(found))

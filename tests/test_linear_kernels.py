@@ -157,5 +157,5 @@ def test_every_kernel_compiles_for_a_gpu(tmp_path):
     script = Path(__file__).with_name("compile_for_hopper.py")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    names = "_attend _choose _expand _finish _matmul _matvec _prepare _rotate_and_store _scan\n"
+    names = "_attend _choose _epilogue _expand _matmul _matvec _norm _rotate_and_store _scan\n"
     assert done.stdout == names, done.stderr
