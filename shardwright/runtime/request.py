@@ -12,6 +12,25 @@ _MOST_STOPS = 64
 
 
 @dataclass(frozen=True)
+class SamplingParams:
+    """A request's settings with none left out. The defaults are OpenAI's."""
+
+    max_tokens: int = 16
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    ignore_eos: bool = False
+
+    @property
+    def penalised(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+@dataclass(frozen=True)
 class Request:
     """OpenAI's completion fields with OpenAI's defaults, and three more."""
 
@@ -35,6 +54,11 @@ class Request:
     @property
     def penalised(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+    def resolve(self) -> SamplingParams:
+        return SamplingParams(
+            **{one.name: getattr(self, one.name) for one in fields(SamplingParams)}
+        )
 
     def check(self) -> None:
         ranges = {
