@@ -13,6 +13,7 @@ model:
   rope_theta: null
   rope_scaling: null
   vocab_size: null
+  overrides: {}       # values that replace the config's, or inferred ones
   config: null        # the contents of a config.json, for `plan` without a local source
 
 quantize:

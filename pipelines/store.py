@@ -12,10 +12,12 @@ from shardwright.system.errors import ShardwrightError
 from shardwright.system.files import FileRecord
 
 MANIFEST = "artifact.json"
+PINS = ".pins"
+"""The store's folder of the pins of unfinished runs."""
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ArtifactManifest:
     format: Literal[1]
     files: dict[str, FileRecord]
     metrics: dict[str, Any]
@@ -30,7 +32,7 @@ class Artifact:
     """A finished stage's folder."""
 
     path: Path
-    manifest: Manifest
+    manifest: ArtifactManifest
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -48,13 +50,13 @@ class Artifact:
 
 
 @dataclass(frozen=True)
-class Slot:
+class ArtifactDir:
     """The place in the store of one stage's output for one key."""
 
     path: Path
 
     @classmethod
-    def of(cls, store: Path, stage: str, key: str) -> "Slot":
+    def of(cls, store: Path, stage: str, key: str) -> "ArtifactDir":
         return cls(store / stage / key)
 
     @property
@@ -73,7 +75,7 @@ class Slot:
 
     def read(self) -> Artifact:
         """The artifact as its manifest describes it. Its files are not looked at."""
-        manifest = files.read_manifest(self.path / MANIFEST, Manifest)
+        manifest = files.read_manifest(self.path / MANIFEST, ArtifactManifest)
         if name := files.outside(manifest.files):
             raise ShardwrightError(f"{self.path / MANIFEST} points outside its folder ({name}).")
         return Artifact(self.path, manifest)
@@ -91,7 +93,7 @@ class Slot:
         self, metrics: dict[str, Any], watched: dict[str, str], inputs: dict[str, str]
     ) -> Artifact:
         draft = self.staging
-        manifest = Manifest(1, draft.finished_files(), metrics, watched, inputs)
+        manifest = ArtifactManifest(1, draft.finished_files(), metrics, watched, inputs)
         files.write_manifest(draft.files / MANIFEST, manifest)
         for folder in {(draft.files / name).parent for name in [*manifest.files, MANIFEST]}:
             files.flush(folder)
@@ -105,6 +107,33 @@ class Slot:
             with locks.attempt(self.maker) as abandoned:
                 if abandoned:
                     self.staging.discard()
+
+
+class Pins:
+    """The artifacts of a run, which `store prune` keeps until that pipeline has run to its end.
+
+    A pin is an empty file, PINS/PIPELINE.STAGE.KEY. It is made before the stage's work begins, so
+    neither a kill nor a full disk can leave finished work without one.
+    """
+
+    def __init__(self, store: Path, stages: object) -> None:
+        self._folder = store / PINS
+        self._pipeline = files.value_digest(stages)
+        self._pins: list[Path] = []
+
+    def add(self, directory: ArtifactDir) -> None:
+        stage, key = directory.path.parent.name, directory.path.name
+        pin = self._folder / f"{self._pipeline}.{stage}.{key}"
+        self._folder.mkdir(exist_ok=True)
+        pin.touch()
+        self._pins.append(pin)
+
+    def release(self) -> None:
+        for pin in self._pins:
+            pin.unlink(missing_ok=True)
+
+
+Slot = ArtifactDir
 
 
 def locked(path: Path, what: str) -> AbstractContextManager[None]:

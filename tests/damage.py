@@ -123,7 +123,7 @@ def artifact(path):
 
 
 def recipe(path):
-    recipes.compose([str(path)])
+    recipes.load([str(path)])
 
 
 def torment(read, path, examples):

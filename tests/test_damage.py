@@ -131,8 +131,8 @@ def header(entries):
             "length <= 16",
         ),
         (pickles.read_header, b"\x80\x02N" + pickle.LONG_BINPUT + b"\xff\xff\xff\x0f.", "memo"),
-        (lambda path: recipes.compose([str(path)]), b"a: [" + b"1," * 400_000, "20,000 values"),
-        (lambda path: recipes.compose([str(path)]), b"a: " + b"[" * 100_000, "32 levels"),
+        (lambda path: recipes.load([str(path)]), b"a: [" + b"1," * 400_000, "20,000 values"),
+        (lambda path: recipes.load([str(path)]), b"a: " + b"[" * 100_000, "32 levels"),
         (read_hostfile, b"one\n-oProxyCommand=x\n", "line 2: write HOST"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -147,7 +147,7 @@ def test_limits(tmp_path, read, content, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_saved_on_windows(tmp_path, encoding):
     for name, text, read in (
-        ("recipe.yaml", RECIPE, lambda path: recipes.compose([str(path)])),
+        ("recipe.yaml", RECIPE, lambda path: recipes.load([str(path)])),
         ("hosts", "one:2\n\ntwo slots=3 # new\n", read_hostfile),
     ):
         (path := tmp_path / name).write_text(text)

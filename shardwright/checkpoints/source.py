@@ -64,6 +64,19 @@ def fetch(name: str, revision: str | None, progress: Progress) -> Source:
     return Source(name, folder, repository.commit, chosen, extras)
 
 
+def bytes_to_download(name: str, revision: str | None) -> int:
+    """What `fetch` would add to the Hub's cache."""
+    if is_folder(name):
+        return 0
+    from shardwright.system import hub
+
+    repository = hub.Repository.open(name, revision)
+    folder = repository.download(selection.DESCRIPTIONS)
+    chosen = selection.select(repository.sizes, folder, name)
+    wanted = (*chosen.weights, *tokenizer_files.wanted(repository.sizes))
+    return sum(repository.sizes[file] for file in wanted if not (folder / file).exists())
+
+
 def fetch_config(name: str, revision: str | None) -> Path:
     """The config file alone, which is all that planning needs."""
     if is_folder(name):

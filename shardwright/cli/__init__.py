@@ -1,1 +1,3 @@
 """The `shardwright` command."""
+
+VERBS = ("plan", "doctor", "generate", "serve", "report", "rerun", "store")

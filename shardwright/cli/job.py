@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from shardwright.cli import preflight, recipes
 from shardwright.engines import artifacts, publishing
+from shardwright.engines.recipe import Recipe
 from shardwright.pipelines import graph
 from shardwright.pipelines.records import Origin, RunRecord
 from shardwright.pipelines.runner import Runner
@@ -40,7 +40,7 @@ def run_job(
     started = datetime.now().astimezone().isoformat(timespec="seconds")
     record = RunRecord(started=started, origin=origin or Origin(Path.cwd(), search))
     try:
-        recipe = recipes.resolve(config)
+        recipe = recipes.from_config(config)
         provenance.note_start(record, config, recipe)
         record.save(folder)
         _run(recipe, folder, search, subfolder, record)
@@ -70,20 +70,20 @@ def store_of(recipe: Mapping[str, Any]) -> Path:
 
 
 def _run(
-    recipe: dict[str, Any],
+    recipe: Recipe,
     folder: Path,
     search: tuple[Path, ...],
     subfolder: str,
     record: RunRecord,
 ) -> None:
-    stages, store = chosen_stages(recipe), store_of(recipe)
-    if "download" in stages and recipe["model"]["source"] is None:
+    stages, store = recipe.chosen_stages(), recipe.store_path
+    if "download" in stages and recipe.model.source is None:
         raise ShardwrightError("Say which model to build: model.source=<a Hub id or a folder>.")
     makes_engine = stages.keys() >= _ENGINE_STAGES
     exports = not makes_engine and "export" in stages and stages["export"].target == _EXPORT
     output = (
-        Path(recipe["output"]).expanduser().absolute() / subfolder
-        if recipe["output"]
+        Path(recipe.output).absolute() / subfolder
+        if recipe.output
         else folder / ("export" if exports else "engine")
     )
     if makes_engine or exports:
@@ -94,17 +94,17 @@ def _run(
             raise ShardwrightError(
                 f"output={output} holds the store or the working folder. Choose another."
             )
-    record.memory_budget_bytes = planner.host_budget(recipe)
+    record.memory_budget_bytes = planner.host_budget(recipe.as_dict())
     runner = Runner(
         stages,
         store,
         folder,
         record,
-        instantiate(recipe["launcher"]),
+        recipe.launcher.create(),
         record.memory_budget_bytes - host.PARENT,
-        _forced(recipe),
+        recipe.forced_stages(),
         search,
-        lambda remaining: preflight.check(recipe, remaining, runner),
+        lambda remaining: preflight.check(recipe.as_dict(), remaining, runner),
     )
     try:
         runner.run()
@@ -124,11 +124,3 @@ def _run(
 
 def _holding(store: Path, output: Path) -> AbstractContextManager[None]:
     return locked(store / "output" / files.value_digest(output.resolve()), "output")
-
-
-def _forced(recipe: Mapping[str, Any]) -> set[str]:
-    stages, asked = graph.parse_stages(recipe["pipeline"]["stages"]), recipe["force"]
-    names = list(stages) if asked == "all" else [asked] if isinstance(asked, str) else asked
-    for name in names:
-        graph.require_stage(name, stages, "force")
-    return set(names)

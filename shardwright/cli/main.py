@@ -6,9 +6,8 @@ import signal
 import sys
 from typing import NoReturn
 
+from shardwright.cli import VERBS
 from shardwright.system.errors import ShardwrightError, describe
-
-VERBS = ("plan", "doctor", "generate", "serve", "report", "rerun", "store")
 
 _HELP = """\
 Turn an LLM checkpoint into validated per-rank inference engines.
@@ -58,12 +57,12 @@ def main() -> NoReturn:
 
 
 def _help() -> str:
-    from shardwright.cli import recipes
+    from shardwright.cli import recipes  # it imports Hydra, which generate and serve do without
 
     groups = recipes.groups()
     keys = [
-        f"  {name}: {', '.join(rule['properties'])}" if "properties" in rule else f"  {name}"
-        for name, rule in recipes.schema()["properties"].items()
+        f"  {name}: {', '.join(inner)}" if inner else f"  {name}"
+        for name, inner in recipes.sections().items()
         if name not in groups or name == "quantize"
     ]
     return _HELP.format(

@@ -1,11 +1,11 @@
 """From the words of a command line, and perhaps a recipe file, to what Hydra composes."""
 
-import json
+import copy
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,25 +17,19 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from shardwright import conf
-from shardwright.system import files
-from shardwright.system import schema as schemas
+from shardwright.cli import VERBS
+from shardwright.engines.recipe import PATH_KEYS, Recipe
+from shardwright.system import files, schema
 from shardwright.system.errors import ShardwrightError, suggestion
 
 CONF = Path(conf.__file__).parent
 CONFIG_NAME = "_recipe_"
 
 _GROUPS = ("quantize", "backend", "gpu", "launcher", "pipeline")
-_TEXT_KEYS = (
-    "model.source",
-    "model.revision",
-    "quantize.calibration",
-    "validate.text",
-    "launcher.hostfile",
-    "store",
-    "output",
-    "hydra.run.dir",
-    "hydra.sweep.dir",
-)
+_RUN_FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
+_TEXT_KEYS = (*PATH_KEYS, *_RUN_FOLDER_KEYS, "model.revision")
+_OPEN_KEYS = ("model.rope_scaling", "model.overrides", "model.config", "pipeline.stages.")
+"""These hold keys that the base config cannot list."""
 _MAX_RECIPE_BYTES = 1 << 20
 _MAX_RECIPE_NODES = 20_000
 _MAX_RECIPE_DEPTH = 32
@@ -48,10 +42,9 @@ class Invocation:
     """Where the modules of a user's stages may be."""
 
 
-@cache
-def schema() -> dict[str, Any]:
-    loaded: dict[str, Any] = json.loads((CONF / "schemas/config.json").read_bytes())
-    return loaded
+def sections() -> dict[str, list[str]]:
+    """Each top-level key, with the keys that it holds."""
+    return {name: list(schema.fields(kind)) for name, kind in schema.fields(Recipe).items()}
 
 
 def groups() -> dict[str, list[str]]:
@@ -83,21 +76,36 @@ def prepare(words: list[str], sweeping: bool) -> Invocation:
     return Invocation(overrides, (*([path.resolve().parent] if path else []), Path.cwd()))
 
 
-def compose(words: list[str]) -> dict[str, Any]:
-    """The checked config that some words stand for, outside a run."""
+def load(words: list[str]) -> Recipe:
+    """The recipe that some words stand for, outside a run."""
     invocation = prepare(words, sweeping=False)
     with hydra_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return resolve(hydra.compose(CONFIG_NAME, invocation.overrides))
+        return from_config(hydra.compose(CONFIG_NAME, invocation.overrides))
+
+
+def from_config(config: DictConfig) -> Recipe:
+    """Resolve what Hydra has composed, and check it."""
+    config = copy.deepcopy(config)
+    with hydra_errors():
+        _expand_home(config, PATH_KEYS)  # first, as the stages' settings refer to these
+        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    recipe = schema.convert(values, Recipe)
+    for stage in filter(None, recipe.pipeline.stages.values()):
+        stage.files[:] = [file and os.path.expanduser(file) for file in stage.files]  # noqa: PTH111
+    return recipe
+
+
+def compose(words: list[str]) -> dict[str, Any]:
+    return load(words).as_dict()
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    """The composed config as plain data, checked against the schema."""
-    with hydra_errors():
-        recipe = cast(
-            dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        )
-    schemas.check(recipe, schema())
-    return recipe
+    return from_config(config).as_dict()
+
+
+def escape(text: str) -> str:
+    """Text that OmegaConf will not take for an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 @contextmanager
@@ -116,20 +124,32 @@ def hydra_errors() -> Iterator[None]:
         raise ShardwrightError(f"The config cannot be composed: {cause}{hint}") from None
 
 
+def _expand_home(config: DictConfig, keys: Iterable[str]) -> None:
+    """A shell leaves the ~ of `model.source=~/m` alone, and so does YAML."""
+    for key in keys:
+        value = OmegaConf.select(config, key)
+        if isinstance(value, str) and value.startswith("~"):
+            OmegaConf.update(config, key, escape(os.path.expanduser(value)))  # noqa: PTH111
+
+
 def _find_recipe(word: str) -> Path:
     for path in (Path(word), CONF / "recipes" / word, CONF / "recipes" / f"{word}.yaml"):
         if path.is_file():
             return path
-    from shardwright.cli.main import VERBS
-
     if word.endswith((".yaml", ".yml")) or "/" in word:
         hint = (
             "" if word.endswith((".yaml", ".yml")) else f" For a model, write model.source={word}."
         )
         raise ShardwrightError(f"There is no recipe file {word}.{hint}")
-    raise ShardwrightError(
-        f"'{word}' is no verb, recipe or KEY=VALUE. {suggestion(word, [*VERBS, *ready()])}"
-    )
+    raise ShardwrightError(f"'{word}' is no verb, recipe or KEY=VALUE. {_advice_for(word)}")
+
+
+def _advice_for(word: str) -> str:
+    if settings := [f"{group}={word}" for group, options in groups().items() if word in options]:
+        return f"Did you mean '{settings[0]}'?"
+    if word in ("run", "build"):
+        return "A build takes no verb: shardwright model.source=<a Hub id or a folder>."
+    return suggestion(word, [*VERBS, *ready()])
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
@@ -202,11 +222,10 @@ def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
         _check_option(group, str(option))
     for key, value in recipe.items():
         if key != "hydra":
-            schemas.check_key(str(key), schema())
+            schema.check_key(str(key), Recipe)
             if "." in key:
                 raise ShardwrightError(f"In a recipe, '{key}' is written as nested keys.")
-            if "properties" in schema()["properties"][key] and not isinstance(value, dict):
-                names = ", ".join(schema()["properties"][key]["properties"])
+            if (names := ", ".join(sections()[key])) and not isinstance(value, dict):
                 raise ShardwrightError(f"In a recipe, '{key}' holds further keys: {names}.")
     overrides = [{f"override {group}": option} for group, option in chosen.items()]
     return {"defaults": ["config", "_self_", *overrides, *foreign], **recipe}
@@ -216,7 +235,7 @@ def _override(word: str, sweeping: bool) -> str:
     marked, _, value = word.partition("=")
     key = marked.lstrip("+~")
     if not key.startswith("hydra"):
-        schemas.check_key(key, schema())
+        schema.check_key(key, Recipe)
     if key in _GROUPS and re.fullmatch(r"[\w,.-]+", value):
         for option in value.split(","):
             _check_option(key, option)
@@ -224,8 +243,8 @@ def _override(word: str, sweeping: bool) -> str:
         # A path is taken as typed, whatever Hydra's grammar would make of it.
         choices = value.split(",") if sweeping else [value]
         return f"{marked}={','.join(map(_quoted, choices))}"
-    if marked == key and key.startswith(("model.rope_scaling", "model.config", "pipeline.stages.")):
-        return f"++{word}"  # these hold keys that the base config cannot list
+    if marked == key and key.startswith(_OPEN_KEYS):
+        return f"++{word}"
     return word
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from shardwright.cli import recipes
-from shardwright.cli.job import store_of
 from shardwright.cli.summary import table
 from shardwright.pipelines import garbage_collection
 from shardwright.pipelines.garbage_collection import Entry
@@ -23,7 +22,7 @@ _PRUNED = {"unused", "unfinished", "stale", "damaged"}
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
-    store = store_of(recipes.compose(options.settings))
+    store = recipes.load(options.settings).store_path
     entries = garbage_collection.entries(store, _WEIGHTS_STAGE)
     if options.action == "verify":
         return _verify(store, entries)

@@ -103,8 +103,19 @@ def _stage_row(name: str, stage: StageRecord) -> tuple[str, ...]:
     return name, stage.status, f"{stage.seconds:.1f} s", memory, remark
 
 
+def _notes(record: RunRecord) -> list[str]:
+    """The sentences that stages left in their metric `notes`. Ranks often say the same."""
+    notes: list[str] = []
+    for stage in record.stages.values():
+        ranks = stage.metrics.get("ranks")
+        for metrics in (stage.metrics, *(ranks if isinstance(ranks, list) else ())):
+            if isinstance(metrics, dict) and isinstance(metrics.get("notes"), list):
+                notes += map(printable, metrics["notes"])
+    return list(dict.fromkeys(notes))
+
+
 def _findings(record: RunRecord) -> list[tuple[str, str]]:
-    lines = []
+    lines = [("note", note) for note in _notes(record)]
     if remarks := record.metrics("quantize").get("remarks"):
         name, remark = next(iter(remarks.items()))
         lines.append(("note", f"{name}: {remark} ({len(remarks)} remarks in result.json)"))

@@ -4,16 +4,16 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import psutil
 from omegaconf import DictConfig, OmegaConf
 
 import shardwright
 from shardwright.engines import artifacts
+from shardwright.engines.recipe import Recipe
 from shardwright.pipelines.graph import Stage
 from shardwright.pipelines.records import RunRecord, Source
 from shardwright.system import files, hardware, resources
@@ -23,11 +23,11 @@ _PACKAGE = Path(shardwright.__file__).parent
 _CODE = (".py", ".yaml", ".json", ".txt")
 
 
-def note_start(record: RunRecord, config: DictConfig, recipe: Mapping[str, Any]) -> None:
+def note_start(record: RunRecord, config: DictConfig, recipe: Recipe) -> None:
     """The pipeline stays as written: it refers to the other keys, and may name a secret."""
-    record.config = {**recipe, "pipeline": OmegaConf.to_container(config.pipeline)}
+    record.config = {**recipe.as_dict(), "pipeline": OmegaConf.to_container(config.pipeline)}
     record.seeds = dict(SEEDS)
-    record.hardware = _machine() | ({} if recipe["device"] == "cpu" else _gpus())
+    record.hardware = _machine() | ({} if recipe.device == "cpu" else _gpus())
     record.software, record.packages = _software(), _packages()
 
 

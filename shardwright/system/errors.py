@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import re
 from collections.abc import Iterable
 
 
@@ -20,11 +21,30 @@ class Killed(ShardwrightError):
         return f"{self.who} was killed, as the kernel does when memory runs out."
 
 
+def nearest(word: str, choices: Iterable[str]) -> list[str]:
+    """The choices that `word` abbreviates, or else the one that it is a typo of.
+
+    Other digits or another first letter make another word: h100 is no typo of h200.
+    """
+    word = word.lower()
+    by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
+    if word in by_lower_case:
+        return [by_lower_case[word]]
+    alike = [name for name in by_lower_case if name[:1] == word[:1]]
+    close = [name for name in alike if re.match(rf"{re.escape(word)}(?!(?<=\d)\d)", name)]
+    if not close:
+        alike = [name for name in alike if re.findall(r"\d+", name) == re.findall(r"\d+", word)]
+        close = difflib.get_close_matches(word, alike, n=1, cutoff=0.75)
+    return [by_lower_case[name] for name in close]
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """Name the choice nearest to a mistyped word, or all of them when none is near."""
+    """Name the choice that a mistyped word must have meant, or else list them."""
     options = sorted(choices)
-    nearest = difflib.get_close_matches(word, options, n=1, cutoff=0.5)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(options)}."
+    close = nearest(word, options)
+    if len(close) == 1:
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(close or options)}."
 
 
 def disk_full(path: object) -> str:
