@@ -44,7 +44,7 @@ def main(folder):
         # Every request's prompt ends in the one step that is as large as the limits allow.
         case = Case(limits.max_batch_size, limits.max_batch_tokens // limits.max_batch_size, 4)
         measure(engine, case, np.random.default_rng(0), **SAMPLED)
-        state = [*vars(worker._slots).values(), *vars(worker._slots.sampler).values()]
+        state = [*vars(worker._requests).values(), *vars(worker._requests.sampler).values()]
         peaks["sampler"] += sum(tensor.nbytes for tensor in state if torch.is_tensor(tensor))
         planned = memory.fixed_bytes(engine.manifest, worker.layout)
         cache = engine.worker_info.pages * memory.page_bytes(engine.manifest, worker.layout)

@@ -17,7 +17,7 @@ class Span(NamedTuple):
 
     row: int
     length: int
-    slot: int
+    req_index: int
     position: int
 
 
@@ -26,15 +26,15 @@ class AttentionMetadata:
     """The tokens of one step, packed with no padding. Single tokens come first."""
 
     positions: Tensor
-    slots: Tensor
+    req_indices: Tensor
     """For each token, the row of `table` that its sequence has."""
-    cells: Tensor
+    slot_mapping: Tensor
     """For each token, its place in the cache."""
-    table: Tensor
-    """[slots, pages of a sequence]"""
-    singles: int
+    block_table: Tensor
+    """[requests, pages of a sequence]"""
+    num_decodes: int
     spans: list[Span]
-    rotation: Tensor | None = None
+    cos_sin: Tensor | None = None
     """[tokens, 2, rotating features / 2]: cosines and sines."""
     query_scales: Tensor | None = None
     tiles: Tensor | None = None
@@ -44,11 +44,11 @@ class AttentionMetadata:
     def histories(self) -> list[Tensor]:
         """For each span, the cells of its sequence up to its last token."""
         ranges = (
-            torch.arange(span.position + span.length, device=self.table.device)
+            torch.arange(span.position + span.length, device=self.block_table.device)
             for span in self.spans
         )
         return [
-            self.table[span.slot, seen // PAGE].long() * PAGE + seen % PAGE
+            self.block_table[span.req_index, seen // PAGE].long() * PAGE + seen % PAGE
             for span, seen in zip(self.spans, ranges, strict=True)
         ]
 
@@ -58,7 +58,7 @@ class AttentionMetadata:
         if len(self.positions) > 1:
             return None
         (span,) = self.spans
-        pages = self.table[span.slot, : span.position // PAGE + 1].tolist()
+        pages = self.block_table[span.req_index, : span.position // PAGE + 1].tolist()
         if pages != list(range(pages[0], pages[0] + len(pages))):
             return None
         return range(pages[0] * PAGE, pages[0] * PAGE + span.position + 1)
@@ -72,8 +72,8 @@ class AttentionMetadata:
     @cached_property
     def wide_rotation(self) -> tuple[Tensor, Tensor]:
         """Factors for a feature and for its partner half a turn away, [tokens, 1, features]."""
-        assert self.rotation is not None
-        cos, sin = self.rotation[:, None].unbind(2)
+        assert self.cos_sin is not None
+        cos, sin = self.cos_sin[:, None].unbind(2)
         return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
@@ -94,17 +94,17 @@ class Attention:
     k_norm: Norm[Tensor] | None = None
 
 
-def attend(qkv: Tensor, batch: AttentionMetadata, layer: Attention) -> Tensor:
+def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention) -> Tensor:
     """Store the tokens' keys and values, then let each token attend to its sequence so far."""
-    queries = _rotate_and_store(qkv, batch, layer)
+    queries = _rotate_and_store(qkv, metadata, layer)
     outputs = [
         _attend_span(queries[span.row : span.row + span.length], history, layer)
-        for span, history in zip(batch.spans, batch.histories, strict=True)
+        for span, history in zip(metadata.spans, metadata.histories, strict=True)
     ]
     return torch.cat(outputs).flatten(1).to(qkv.dtype)
 
 
-def _rotate_and_store(qkv: Tensor, batch: AttentionMetadata, layer: Attention) -> Tensor:
+def _rotate_and_store(qkv: Tensor, metadata: AttentionMetadata, layer: Attention) -> Tensor:
     _, kv_heads, _, size = layer.cache.shape
     heads = qkv.view(len(qkv), -1, size)
     q_end, k_end = layer.heads, layer.heads + kv_heads
@@ -112,18 +112,20 @@ def _rotate_and_store(qkv: Tensor, batch: AttentionMetadata, layer: Attention) -
         q, k, v = heads.tensor_split([q_end, k_end], dim=1)
         heads = torch.cat([normalize(q, layer.q_norm), normalize(k, layer.k_norm), v], dim=1)
     heads = heads.to(torch.float32, copy=True)
-    if batch.rotation is not None:
-        own, partner = batch.wide_rotation
-        turning = heads[:, :k_end, : own.shape[-1]]
-        partners = turning.roll(own.shape[-1] // 2, -1)
-        turning.mul_(own).addcmul_(partners, partner)
+    if metadata.cos_sin is not None:
+        own, partner = metadata.wide_rotation
+        rotary = heads[:, :k_end, : own.shape[-1]]
+        partners = rotary.roll(own.shape[-1] // 2, -1)
+        rotary.mul_(own).addcmul_(partners, partner)
     new = heads[:, q_end:].view(len(qkv), 2, kv_heads, size).permute(1, 2, 0, 3)
     if layer.cache_scales is not None:
         new, scales = round_rows(new, layer.cache.dtype)
-        layer.cache_scales[:, :, batch.cells] = scales[..., 0]
-    layer.cache[:, :, batch.cells] = new.to(layer.cache.dtype)
+        layer.cache_scales[:, :, metadata.slot_mapping] = scales[..., 0]
+    layer.cache[:, :, metadata.slot_mapping] = new.to(layer.cache.dtype)
     queries = heads[:, :q_end]
-    return queries if batch.query_scales is None else queries * batch.query_scales[:, None, None]
+    return (
+        queries if metadata.query_scales is None else queries * metadata.query_scales[:, None, None]
+    )
 
 
 def _attend_span(queries: Tensor, history: Tensor, layer: Attention) -> Tensor:

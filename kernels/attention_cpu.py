@@ -8,18 +8,18 @@ from shardwright.kernels import attention as plain
 from shardwright.kernels.attention import Attention, AttentionMetadata
 
 
-def attend(qkv: Tensor, batch: AttentionMetadata, layer: Attention) -> Tensor:
+def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention) -> Tensor:
     """It may overwrite `qkv`."""
-    extras = layer.cache_scales, layer.alibi, layer.q_norm, batch.query_scales
-    cells = batch.lone_history
+    extras = layer.cache_scales, layer.alibi, layer.q_norm, metadata.query_scales
+    cells = metadata.lone_history
     if cells is None or any(extra is not None for extra in extras) or not qkv.is_contiguous():
-        return plain.attend(qkv, batch, layer)
+        return plain.attend(qkv, metadata, layer)
     cache, heads = layer.cache, layer.heads
     _, kv_heads, capacity, size = cache.shape
-    if batch.rotation is not None:
-        turn = batch.rotation_matrix
-        turning = qkv.as_strided((heads + kv_heads, turn.shape[0]), (size, 1))
-        turning.copy_(torch.mm(turning.float(), turn))
+    if metadata.cos_sin is not None:
+        turn = metadata.rotation_matrix
+        rotary = qkv.as_strided((heads + kv_heads, turn.shape[0]), (size, 1))
+        rotary.copy_(torch.mm(rotary.float(), turn))
 
     def cached(head: int, count: int, seen: range) -> Tensor:
         start = cache.storage_offset() + (head * capacity + seen.start) * size

@@ -24,33 +24,35 @@ _WORD = 0xFFFFFFFF
 
 @dataclass(frozen=True)
 class SamplerState:
-    """One row for each slot. Nothing here grows with a sequence's length."""
+    """One row for each running request. Nothing here grows with a sequence's length."""
 
     settings: Tensor
-    """float32 [slots, SETTINGS]"""
+    """float32 [requests, SETTINGS]"""
     seeds: Tensor
     counts: Tensor
-    """int32 [slots, vocabulary]: twice a token's count in the output, plus 1 if in the prompt.
+    """int32 [requests, vocabulary]: twice a token's count in the output, plus 1 if in the prompt.
 
     Only the rows of requests with a penalty are kept up."""
     last_tokens: Tensor
 
 
-def sample(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+def sample(logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
     """float32 [rows, 2]: each row's token, and its log-probability before any setting."""
     chosen = torch.empty(len(logits), 2)
-    for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
-        temperature, top_p, top_k, *penalties = state.settings[slot].tolist()
+    for row, (req_index, position) in enumerate(
+        zip(req_indices.tolist(), positions.tolist(), strict=True)
+    ):
+        temperature, top_p, top_k, *penalties = state.settings[req_index].tolist()
         raw, penalised = logits[row].float(), penalties != [1, 0, 0]
-        scores = _penalise(raw, state.counts[slot], *penalties) if penalised else raw
+        scores = _penalise(raw, state.counts[req_index], *penalties) if penalised else raw
         if temperature > 0:
             scores = _keep_likeliest(scores / temperature, int(top_k), top_p)
-            scores += _gumbel(int(state.seeds[slot]), position, len(raw)).to(raw.device)
+            scores += _gumbel(int(state.seeds[req_index]), position, len(raw)).to(raw.device)
         token = int(scores.max(0).indices)
         chosen[row, 0], chosen[row, 1] = token, raw[token] - raw.logsumexp(0)
-        state.last_tokens[slot] = token
+        state.last_tokens[req_index] = token
         if penalised:
-            state.counts[slot, token] += 2
+            state.counts[req_index, token] += 2
     return chosen
 
 

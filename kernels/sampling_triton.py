@@ -14,16 +14,27 @@ _SETTINGS = tl.constexpr(len(SETTINGS))
 _LOWEST = tl.constexpr(-3.0e38)
 
 
-def sample(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+def sample(logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, _CHUNK)
     partial = torch.empty(rows, chunks, 4, dtype=torch.float32, device=logits.device)
     chosen = torch.empty(rows, 2, dtype=torch.float32, device=logits.device)
-    shared = (logits, slots, positions, state.settings, state.seeds, state.counts, partial)
-    sizes = {"STRIDE": logits.stride(0), "VOCAB": vocab, "CHUNK": _CHUNK, "num_warps": 8}
-    _scan[rows, chunks](*shared, **sizes)
+    shared = {
+        "Logits": logits,
+        "ReqIndices": req_indices,
+        "Positions": positions,
+        "Settings": state.settings,
+        "Seeds": state.seeds,
+        "Counts": state.counts,
+        "Partial": partial,
+        "STRIDE": logits.stride(0),
+        "VOCAB": vocab,
+        "CHUNK": _CHUNK,
+        "num_warps": 8,
+    }
+    _scan[rows, chunks](**shared)
     _choose[rows,](
-        *shared, state.last_tokens, chosen, CHUNKS=triton.next_power_of_2(chunks), **sizes
+        LastTokens=state.last_tokens, Chosen=chosen, CHUNKS=triton.next_power_of_2(chunks), **shared
     )
     return chosen
 
@@ -37,20 +48,20 @@ def _mix(x: Value) -> Value:
 
 @jit
 def _request(
-    Logits: Value, Slots: Value, Positions: Value, Settings: Value, Seeds: Value, Counts: Value,
-    STRIDE: tl.constexpr, VOCAB: tl.constexpr,
+    Logits: Value, ReqIndices: Value, Positions: Value, Settings: Value, Seeds: Value,
+    Counts: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr,
 ) -> Value:  # fmt: skip
     """This program's row: where its logits and counts are, its settings, and its noise's key."""
     row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(Slots + row).to(tl.int64)
-    own = Settings + slot * _SETTINGS
+    req_index = tl.load(ReqIndices + row).to(tl.int64)
+    own = Settings + req_index * _SETTINGS
     repetition, presence, frequency = tl.load(own + 3), tl.load(own + 4), tl.load(own + 5)
     penalised = (repetition != 1) | (presence != 0) | (frequency != 0)
-    seed = tl.load(Seeds + slot)
+    seed = tl.load(Seeds + req_index)
     key = _mix(_mix(seed.to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
     key = _mix(key ^ tl.load(Positions + row).to(tl.uint32))
     penalties = (penalised, repetition, presence, frequency)
-    return Logits + row * STRIDE, Counts + slot * VOCAB, tl.load(own), penalties, key
+    return Logits + row * STRIDE, Counts + req_index * VOCAB, tl.load(own), penalties, key
 
 
 @jit
@@ -70,18 +81,18 @@ def _scores(request: Value, tokens: Value, VOCAB: tl.constexpr) -> Value:
 @jit
 def _gumbel(key: Value, tokens: Value) -> Value:
     uniform = (_mix(_mix(tokens.to(tl.uint32)) ^ key).to(tl.float32) + 0.5) * (1.0 / 4294967296.0)
-    # The smallest draws decide, so they get a series in place of log(1 - u).
+    # A small u gives the largest noise, and log(1 - u) is inexact there: use its Taylor series.
     small = uniform * (1 + uniform * (0.5 + uniform / 3))
     return -tl.log(tl.where(uniform < 0.01, small, -tl.log(tl.maximum(1 - uniform, 1e-10))))
 
 
-@jit(do_not_specialize_on_alignment=["Slots", "Positions"])
+@jit(do_not_specialize_on_alignment=["ReqIndices", "Positions"])
 def _scan(
-    Logits: Value, Slots: Value, Positions: Value, Settings: Value, Seeds: Value, Counts: Value,
-    Partial: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
+    Logits: Value, ReqIndices: Value, Positions: Value, Settings: Value, Seeds: Value,
+    Counts: Value, Partial: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One chunk of one row: its share of the softmax, and its best token with no top-k or top-p."""
-    request = _request(Logits, Slots, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
+    request = _request(Logits, ReqIndices, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
     first = tl.program_id(1) * CHUNK
     tokens = first + tl.arange(0, CHUNK)
     raw, scores = _scores(request, tokens, VOCAB)
@@ -97,10 +108,10 @@ def _scan(
 
 
 @jit
-def _survey(
+def _split_at(
     request: Value, pivot: Value, peak: Value, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Of the scores from `pivot` up: their number, mass and least. Then the next below."""
+    """The count, softmax mass and minimum of the scores >= `pivot`; the maximum of the rest."""
     count, mass = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
     least, below = tl.full([CHUNK], float("inf"), tl.float32), tl.full([CHUNK], _LOWEST, tl.float32)
     for first in range(0, VOCAB, CHUNK):
@@ -118,15 +129,15 @@ def _cutoff(
     request: Value, low: Value, mass: Value, peak: Value, wanted: Value, BY_MASS: tl.constexpr,
     VOCAB: tl.constexpr, CHUNK: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """The highest score from which up there are `wanted` tokens, or that much mass; and that mass.
+    """The threshold of top-k (or top-p, if BY_MASS) for `wanted`, and the mass that it keeps.
 
-    A bisection whose ends move to actual scores, so it needs no sort and ends on ties too.
+    It is found by bisection, with no sort. The bounds snap to actual scores, so ties end it too.
     """
     high = peak
     while low < high:
         pivot = 0.5 * low + 0.5 * high
         pivot = tl.where(pivot > low, pivot, high)
-        count, kept_mass, least, below = _survey(request, pivot, peak, VOCAB, CHUNK)
+        count, kept_mass, least, below = _split_at(request, pivot, peak, VOCAB, CHUNK)
         if (kept_mass if BY_MASS else count) >= wanted:
             low, mass = least, kept_mass
         else:
@@ -146,29 +157,29 @@ def _draw_above(request: Value, cutoff: Value, VOCAB: tl.constexpr, CHUNK: tl.co
     return tl.min(tl.where(best == tl.max(best), where, VOCAB))
 
 
-@jit(do_not_specialize_on_alignment=["Slots", "Positions"])
+@jit(do_not_specialize_on_alignment=["ReqIndices", "Positions"])
 def _choose(
-    Logits: Value, Slots: Value, Positions: Value, Settings: Value, Seeds: Value, Counts: Value,
-    Partial: Value, LastTokens: Value, Chosen: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr,
-    CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+    Logits: Value, ReqIndices: Value, Positions: Value, Settings: Value, Seeds: Value,
+    Counts: Value, Partial: Value, LastTokens: Value, Chosen: Value, STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    request = _request(Logits, Slots, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
+    request = _request(Logits, ReqIndices, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
     row, chunks = tl.program_id(0), tl.arange(0, CHUNKS)
     used: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
-    partial, real = Partial + (row * used + chunks) * 4, chunks < used
-    peaks = tl.load(partial, real, other=_LOWEST)
-    total = tl.sum(tl.load(partial + 1, real, other=0.0) * tl.exp(peaks - tl.max(peaks)))
-    winner = tl.argmax(tl.load(partial + 2, real, other=float("-inf")), 0)
+    partial, mask = Partial + (row * used + chunks) * 4, chunks < used
+    peaks = tl.load(partial, mask, other=_LOWEST)
+    total = tl.sum(tl.load(partial + 1, mask, other=0.0) * tl.exp(peaks - tl.max(peaks)))
+    winner = tl.argmax(tl.load(partial + 2, mask, other=float("-inf")), 0)
     token = tl.load(Partial + (row * used + tl.minimum(winner, used - 1)) * 4 + 3).to(tl.int32)
 
-    slot = tl.load(Slots + row)
+    req_index = tl.load(ReqIndices + row)
     top_p, top_k = (
-        tl.load(Settings + slot * _SETTINGS + 1),
-        tl.load(Settings + slot * _SETTINGS + 2),
+        tl.load(Settings + req_index * _SETTINGS + 1),
+        tl.load(Settings + req_index * _SETTINGS + 2),
     )
     if (request[2] > 0) & ((top_p < 1) | (top_k > 0)) & (total >= 1):  # NaN fails the last test
-        _, _, _, peak = _survey(request, float("inf"), 0.0, VOCAB, CHUNK)
-        _, mass, cutoff, _ = _survey(request, _LOWEST, peak, VOCAB, CHUNK)
+        _, _, _, peak = _split_at(request, float("inf"), 0.0, VOCAB, CHUNK)
+        _, mass, cutoff, _ = _split_at(request, _LOWEST, peak, VOCAB, CHUNK)
         if top_k > 0:
             cutoff, mass = _cutoff(request, cutoff, mass, peak, top_k, False, VOCAB, CHUNK)
         if top_p < 1:
@@ -179,6 +190,6 @@ def _choose(
     logit = tl.load(request[0] + token).to(tl.float32)
     tl.store(Chosen + 2 * row, token.to(tl.float32))
     tl.store(Chosen + 2 * row + 1, logit - tl.max(peaks) - tl.log(total))
-    tl.store(LastTokens + slot, token)
+    tl.store(LastTokens + req_index, token)
     if request[3][0]:
         tl.atomic_add(request[1] + token, 2)

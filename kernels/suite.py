@@ -6,16 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwright.kernels import attention_cpu, linear_cpu, sampling
+from shardwright.kernels import attention_cpu, linear, linear_cpu, sampling
 from shardwright.kernels.attention import Attention, AttentionMetadata
 from shardwright.kernels.linear import Bound
-from shardwright.kernels.operands import Linear
+from shardwright.kernels.operands import Linear, Norm
 from shardwright.kernels.sampling import SamplerState
 
 
 @dataclass(frozen=True)
 class Kernels:
     bind: Callable[[Linear[Tensor]], Bound]
+    add_norm: Callable[[Tensor, Norm[Tensor] | None, Tensor], Tensor]
     attend: Callable[[Tensor, AttentionMetadata, Attention], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, SamplerState], Tensor]
 
@@ -23,10 +24,20 @@ class Kernels:
 def kernels_for(device: torch.device) -> Kernels:
     if device.type == "cuda":
         return triton_kernels()
-    return Kernels(linear_cpu.bind, attention_cpu.attend, sampling.sample)
+    return Kernels(
+        bind=linear_cpu.bind,
+        add_norm=linear.add_norm,
+        attend=attention_cpu.attend,
+        sample=sampling.sample,
+    )
 
 
 def triton_kernels() -> Kernels:
-    from shardwright.kernels import attention_triton, linear_gpu, sampling_triton
+    from shardwright.kernels import attention_triton, linear_gpu, rowwise_triton, sampling_triton
 
-    return Kernels(linear_gpu.bind, attention_triton.attend, sampling_triton.sample)
+    return Kernels(
+        bind=linear_gpu.bind,
+        add_norm=rowwise_triton.add_norm,
+        attend=attention_triton.attend,
+        sample=sampling_triton.sample,
+    )

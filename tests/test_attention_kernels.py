@@ -29,7 +29,7 @@ def test_attention_of_one_token_on_the_cpu(dtype, position, window, pairs):
     qkv = torch.randn(1, 10 * 16).to(dtype)
     wanted = attention.attend(qkv, batch, twin)
     assert error(attention_cpu.attend(qkv, batch, layer), wanted) < TOLERANCE[dtype]
-    assert error(*caches[:, :, :, int(batch.cells)]) < TOLERANCE[dtype]
+    assert error(*caches[:, :, :, int(batch.slot_mapping)]) < TOLERANCE[dtype]
     assert random_batch([(1, 200)], pairs, "cpu").lone_history is None
 
 
@@ -41,7 +41,7 @@ def random_batch(spans, pairs, device=DEVICE, pages=None):
     positions = (
         torch.cat([torch.arange(s.position, s.position + s.length) for s in spans]).int().to(device)
     )
-    slots = torch.cat([torch.full([s.length], s.slot) for s in spans]).int().to(device)
+    slots = torch.cat([torch.full([s.length], s.req_index) for s in spans]).int().to(device)
     cells = table[slots, positions // PAGE] * PAGE + positions % PAGE
     angles = torch.rand(len(slots), pairs, device=device) * 6
     rotation = torch.stack([angles.cos(), angles.sin()], 1) if pairs else None
@@ -69,8 +69,11 @@ def test_attention(spans, dtype, heads, kv_heads, size, extras):
         spans, 0 if "alibi" in extras else size // (4 if "partial" in extras else 2)
     )
     if "logn" in extras:
-        batch.query_scales = 1 + torch.rand(len(batch.slots), device=DEVICE)
-    cache, scales = torch.randn(2, kv_heads, batch.table.numel() * PAGE, size, device=DEVICE), None
+        batch.query_scales = 1 + torch.rand(len(batch.req_indices), device=DEVICE)
+    cache, scales = (
+        torch.randn(2, kv_heads, batch.block_table.numel() * PAGE, size, device=DEVICE),
+        None,
+    )
     if stored := {"int8": torch.int8, "fp8": torch.float8_e4m3fn}.get(extras.partition(" ")[0]):
         cache, scales = linear.round_rows(cache, stored)
     norms = [
@@ -94,7 +97,7 @@ def test_attention(spans, dtype, heads, kv_heads, size, extras):
     twin = replace(
         layer, cache=layer.cache.clone(), cache_scales=stored and layer.cache_scales.clone()
     )
-    qkv = torch.randn(len(batch.slots), (heads + 2 * kv_heads) * size).to(DEVICE, dtype)
+    qkv = torch.randn(len(batch.req_indices), (heads + 2 * kv_heads) * size).to(DEVICE, dtype)
     tolerance = ROUNDING["fp8"] if "fp8" in extras else TOLERANCE[dtype]
     assert (
         error(triton_kernels().attend(qkv, batch, layer), attention.attend(qkv, batch, twin))

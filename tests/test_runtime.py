@@ -165,7 +165,7 @@ def test_no_page_is_lost_or_reused_with_other_contents(actions):
         name = bytes([number])
         if not taking and held:
             pool.release([held.pop(number % len(held))])
-        elif shared := pool.share([name]):
+        elif shared := pool.match_prefix([name]):
             assert contents[shared[0]] == name
             held += shared
         elif pool.available:

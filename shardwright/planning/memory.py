@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from shardwright.backends.tensorrt import workspace
 from shardwright.engines.manifest import Blueprint, Manifest, Target
 from shardwright.formats.dtypes import ITEM_BYTES
+from shardwright.kernels.capture_sizes import graph_sizes
 from shardwright.kernels.operands import PAGE
 from shardwright.models.layout import RankLayout
 from shardwright.models.shards import rank_parts
@@ -32,22 +33,6 @@ class Proposal(Blueprint):
 def tensorrt_target(blueprint: Blueprint) -> Target | None:
     aimed = blueprint.target if isinstance(blueprint, Proposal | Manifest) else None
     return aimed if aimed and aimed.backend == "tensorrt" else None
-
-
-def graph_sizes(most: int) -> list[int]:
-    """The batch sizes that get a CUDA graph. A batch is padded to the next one."""
-    ladder = [
-        1,
-        2,
-        4,
-        8,
-        16,
-        24,
-        *range(32, 256, 16),
-        *range(256, 1024, 32),
-        *range(1024, most, 256),
-    ]
-    return [size for size in ladder if size < most] + [most]
 
 
 def weight_bytes(blueprint: Blueprint, layout: RankLayout) -> dict[str, int]:

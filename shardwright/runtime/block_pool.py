@@ -10,7 +10,7 @@ class BlockPool:
     def __init__(self, pages: int) -> None:
         self._blank = list(range(pages - 1, 0, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # named but unowned, oldest first
-        self._owners = [0] * pages
+        self._ref_count = [0] * pages
         self._by_name: dict[bytes, int] = {}
         self._names: dict[int, bytes] = {}
 
@@ -24,7 +24,7 @@ class BlockPool:
         else:
             page, _ = self._idle.popitem(last=False)
             del self._by_name[self._names.pop(page)]
-        self._owners[page] = 1
+        self._ref_count[page] = 1
         return page
 
     def name(self, page: int, name: bytes) -> None:
@@ -32,21 +32,21 @@ class BlockPool:
         if self._by_name.setdefault(name, page) == page:
             self._names[page] = name
 
-    def share(self, names: Iterable[bytes]) -> list[int]:
+    def match_prefix(self, names: Iterable[bytes]) -> list[int]:
         """Take a share in the pages with these names, up to the first that is not there."""
         pages = []
         for name in names:
             if (page := self._by_name.get(name)) is None:
                 break
             self._idle.pop(page, None)
-            self._owners[page] += 1
+            self._ref_count[page] += 1
             pages.append(page)
         return pages
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # a prefix is no use without its start, so that goes last
-            self._owners[page] -= 1
-            if self._owners[page] == 0 and page in self._names:
+            self._ref_count[page] -= 1
+            if self._ref_count[page] == 0 and page in self._names:
                 self._idle[page] = None
-            elif self._owners[page] == 0:
+            elif self._ref_count[page] == 0:
                 self._blank.append(page)

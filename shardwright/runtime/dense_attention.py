@@ -18,12 +18,14 @@ def attend_windows(qkv: Tensor, op: PagedAttention[Tensor], length: int) -> Tens
     with qkv.device:
         table = torch.arange(windows * pages, dtype=torch.int32).view(windows, -1)
         places = torch.arange(length, dtype=torch.int32).repeat(windows)
-        slots = torch.arange(windows, dtype=torch.int32).repeat_interleave(length)
-        spans = [Span(slot * length, length, slot, 0) for slot in range(windows)]
-        metadata = AttentionMetadata(places, slots, slots * pages * PAGE + places, table, 0, spans)
+        req_indices = torch.arange(windows, dtype=torch.int32).repeat_interleave(length)
+        spans = [Span(req_index * length, length, req_index, 0) for req_index in range(windows)]
+        metadata = AttentionMetadata(
+            places, req_indices, req_indices * pages * PAGE + places, table, 0, spans
+        )
         if op.rope:
             frequencies = torch.tensor(op.rope.frequencies(length))
-            metadata.rotation = positions.rotation(op.rope, frequencies, places)
+            metadata.cos_sin = positions.cos_sin(op.rope, frequencies, places)
             metadata.query_scales = positions.query_scales(op.rope, places)
     cache = qkv.new_empty(2, op.cache.kv_heads, windows * pages * PAGE, op.cache.head_dim)
     alibi = positions.alibi_biases(op.alibi, pages * PAGE).to(qkv.device) if op.alibi else None

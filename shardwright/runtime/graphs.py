@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwright.formats.floats import Array
-from shardwright.planning.memory import graph_sizes
+from shardwright.kernels.capture_sizes import graph_sizes
 
 _LOGITS_KEPT_UP_TO = 16  # validation reads them. Larger graphs give that memory back to the pool
 
@@ -17,11 +17,11 @@ Outputs = tuple[Tensor, Tensor | None]
 
 class DecodeGraphs:
     def __init__(
-        self, decode: Callable[[Tensor], Outputs], spare_slot: int, device: torch.device
+        self, decode: Callable[[Tensor], Outputs], padding_index: int, device: torch.device
     ) -> None:
         """`decode` takes [4, size] tokens, and returns its result and the logits behind it."""
-        self._padding = np.array([[0], [0], [spare_slot], [0]], np.int32)
-        self._sizes = graph_sizes(spare_slot)
+        self._padding = np.array([[0], [0], [padding_index], [0]], np.int32)
+        self._sizes = graph_sizes(padding_index)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Outputs]] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         stream.wait_stream(torch.cuda.current_stream())

@@ -9,7 +9,7 @@ from shardwright.models.ops import Alibi
 from shardwright.models.rope import Rope
 
 
-def rotation(rope: Rope, frequencies: Tensor, positions: Tensor) -> Tensor:
+def cos_sin(rope: Rope, frequencies: Tensor, positions: Tensor) -> Tensor:
     """[tokens, 2, pairs]: cosines and sines, from each token's own frequencies."""
     angles = frequencies * positions[:, None]
     turned = torch.stack([angles.cos(), angles.sin()], dim=1)

@@ -73,7 +73,7 @@ class Replicas:
         sequences, result = self._advance()
         sampled = []
         for sequence, (token, logprob) in zip(sequences, result.tolist(), strict=True):
-            sequence.awaited -= 1
+            sequence.num_in_flight -= 1
             sequence.tokens.append(int(token))
             sampled.append((sequence, int(token), logprob))
         return sampled
@@ -96,7 +96,7 @@ class Replicas:
         )
         scheduler.waiting.append(sequence)
         try:
-            while sequence.scheduled < length or any(self._in_flight):
+            while sequence.num_computed_tokens < length or any(self._in_flight):
                 yield self._advance()[1]
         finally:
             scheduler.remove(sequence)

@@ -26,16 +26,16 @@ class Sequence:
     """Rope's, fixed for the whole request."""
     scored_singly: int | None = None
     """Set to get the prompt's logits in place of an output. Its last tokens go one at a time."""
-    scheduled: int = 0
-    awaited: int = 0
+    num_computed_tokens: int = 0
+    num_in_flight: int = 0
     """Tokens that are being sampled."""
-    slot: int = -1
+    req_index: int = -1
     pages: list[int] = field(default_factory=list)
-    page_names: list[bytes] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
 
-    def name_pages(self, count: int) -> list[bytes]:
+    def hash_blocks(self, count: int) -> list[bytes]:
         """Each full page's hash of everything that its contents depend on."""
-        names = self.page_names
+        names = self.block_hashes
         for start in range(len(names) * PAGE, count * PAGE, PAGE):
             before = names[-1] if names else array("d", self.frequencies).tobytes()
             names.append(
@@ -52,8 +52,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
         self._limits, self._stages = limits, stages
-        self._free_slots = list(range(limits.max_batch_size))[::-1]
-        self._table = np.zeros((limits.max_batch_size, limits.sequence_pages), np.int32)
+        self._free_req_indices = list(range(limits.max_batch_size))[::-1]
+        self._block_table = np.zeros((limits.max_batch_size, limits.sequence_pages), np.int32)
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -63,8 +63,8 @@ class Scheduler:
         if sequence in self.running:
             del self.running[sequence]
             self.pool.release(sequence.pages)
-            self._free_slots.append(sequence.slot)
-            sequence.pages, sequence.scheduled = [], 0
+            self._free_req_indices.append(sequence.req_index)
+            sequence.pages, sequence.num_computed_tokens = [], 0
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -95,17 +95,20 @@ class Scheduler:
         """How many of its tokens could run now."""
         known = len(sequence.tokens)
         if sequence.scored_singly is not None:
-            left = known - sequence.scheduled
+            left = known - sequence.num_computed_tokens
             return max(left - sequence.scored_singly, min(left, 1))
-        if sequence.awaited and self._stages > 1:  # the first stage has to be told the token
+        if sequence.num_in_flight and self._stages > 1:  # the first stage has to be told the token
             return 0
-        return min(known + sequence.awaited, sequence.final_length - 1) - sequence.scheduled
+        return (
+            min(known + sequence.num_in_flight, sequence.final_length - 1)
+            - sequence.num_computed_tokens
+        )
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Give it pages, if need be by sending the youngest sequences back to wait."""
-        while sequence.scheduled + count > len(sequence.pages) * PAGE:
+        while sequence.num_computed_tokens + count > len(sequence.pages) * PAGE:
             if self.pool.available:
-                self._table[sequence.slot, len(sequence.pages)] = page = self.pool.take()
+                self._block_table[sequence.req_index, len(sequence.pages)] = page = self.pool.take()
                 sequence.pages.append(page)
                 continue
             youngest = next(reversed(self.running))
@@ -116,23 +119,30 @@ class Scheduler:
         return True
 
     def _admit(self, sequence: Sequence) -> NewRequest | None:
-        if not self._free_slots or sequence.awaited:
+        if not self._free_req_indices or sequence.num_in_flight:
             return None
         known, request = len(sequence.tokens), sequence.request
         reusable = (known - 1) // PAGE if sequence.scored_singly is None else 0
-        reused = self.pool.share(sequence.name_pages(reusable))
+        reused = self.pool.match_prefix(sequence.hash_blocks(reusable))
         needed = math.ceil(known / PAGE) - len(reused)
         if self.pool.available < needed + len(self.running):  # each may need a page soon
             self.pool.release(reused)
             return None
         self.running[self.waiting.popleft()] = None
-        sequence.slot, sequence.scheduled = self._free_slots.pop(), len(reused) * PAGE
+        sequence.req_index, sequence.num_computed_tokens = (
+            self._free_req_indices.pop(),
+            len(reused) * PAGE,
+        )
         sequence.pages = reused + [self.pool.take() for _ in range(needed)]
-        self._table[sequence.slot, : len(sequence.pages)] = sequence.pages
+        self._block_table[sequence.req_index, : len(sequence.pages)] = sequence.pages
         seen = sequence.tokens if request.penalised else []
         prompt, output = seen[: sequence.prompt_length], seen[sequence.prompt_length :]
         return NewRequest(
-            sequence.slot, replace(request, prompt=prompt), output, sequence.frequencies, reused
+            sequence.req_index,
+            replace(request, prompt=prompt),
+            output,
+            sequence.frequencies,
+            reused,
         )
 
     def _step(
@@ -142,23 +152,26 @@ class Scheduler:
         ids: list[int] = []
         spans, sampled, scoring = [], [], work[0][0].scored_singly is not None
         for number, (sequence, count) in enumerate(work):
-            start, known = sequence.scheduled, len(sequence.tokens)
+            start, known = sequence.num_computed_tokens, len(sequence.tokens)
             ids += sequence.tokens[start : start + count] or [FROM_DEVICE]
-            spans.append((count, start, sequence.slot))
-            sequence.scheduled = start + count
+            spans.append((count, start, sequence.req_index))
+            sequence.num_computed_tokens = start + count
             if count > 1 or start % PAGE == 0:
                 self._offer_pages(sequence, max(start - 1, 0), min(start + count, known))
             if start + count >= known and not scoring:
-                sequence.awaited += 1
+                sequence.num_in_flight += 1
                 sampled.append(number)
-        lengths, starts, slots = np.array(spans, np.int32).T
+        lengths, starts, req_indices = np.array(spans, np.int32).T
         positions = np.arange(len(ids)) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
-        slots = np.repeat(slots, lengths)
-        tokens = np.array([ids, positions, slots, self._table[slots, positions // PAGE]], np.int32)
+        req_indices = np.repeat(req_indices, lengths)
+        tokens = np.array(
+            [ids, positions, req_indices, self._block_table[req_indices, positions // PAGE]],
+            np.int32,
+        )
         step = SchedulerOutput(tokens, lengths, np.array(sampled, np.int64), new_requests, scoring)
         return step, [work[number][0] for number in sampled]
 
     def _offer_pages(self, sequence: Sequence, start: int, stop: int) -> None:
-        names = sequence.name_pages(stop // PAGE)
+        names = sequence.hash_blocks(stop // PAGE)
         for index in range(start // PAGE, stop // PAGE):
             self.pool.name(sequence.pages[index], names[index])

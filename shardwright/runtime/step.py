@@ -8,14 +8,14 @@ from shardwright.formats.floats import Array
 from shardwright.runtime.request import Request
 
 FROM_DEVICE = -1
-"""In place of a token: the one last sampled for this slot, which the host has not seen yet."""
+"""In place of a token: the one last sampled for this req_index, which the host has not seen yet."""
 
 
 @dataclass(frozen=True)
 class NewRequest:
-    """A sequence takes a slot."""
+    """A sequence takes a req_index."""
 
-    slot: int
+    req_index: int
     request: Request
     """Its settings, with the seed chosen. The prompt's tokens are there only for a penalty."""
     output: list[int]
@@ -27,7 +27,7 @@ class NewRequest:
 @dataclass(frozen=True)
 class SchedulerOutput:
     tokens: Array
-    """int32 [4, tokens]: ids, positions, slots and pages. One-token spans come first."""
+    """int32 [4, tokens]: ids, positions, req_indices and pages. One-token spans come first."""
     lengths: Array
     """Of each span."""
     sampled: Array

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardwright.backends import KERNELS, triton_cache
 from shardwright.backends.pytorch import TUNING
 from shardwright.engines.manifest import Manifest
+from shardwright.kernels.capture_sizes import graph_sizes
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.tuning import tune
@@ -17,7 +18,6 @@ from shardwright.models.blocks import Block, rank_blocks
 from shardwright.models.decoder import Part
 from shardwright.models.layout import RankLayout, rank_layouts
 from shardwright.models.shards import rank_parts
-from shardwright.planning.memory import graph_sizes
 from shardwright.quantization.scheme import Scheme
 from shardwright.runtime.collectives import Collectives
 from shardwright.runtime.model_runner import ModelRunner
@@ -33,9 +33,9 @@ def compile_kernels(
     # A later rank in the same process finds most kernels in memory, so they share one cache.
     compiled = _caches.setdefault("triton", scratch)
     triton_cache.compile_into(compiled)
-    seat = DeviceInfo.take("cuda", rank, manifest.parallel.ranks)
+    device_info = DeviceInfo.take("cuda", rank, manifest.parallel.ranks)
     layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
-    parts = _stand_ins(layout, manifest.scheme, seat.device)
+    parts = _dummy_weights(layout, manifest.scheme, device_info.device)
     if manifest.target.backend == "torch":
         layers = [
             (linear, block.residual and linear is block.linears[-1])
@@ -44,7 +44,7 @@ def compile_kernels(
         ]
         write_json(folder / TUNING, tune(layers, getattr(torch, manifest.spec.dtype), threads))
 
-    class StandIns(ModelRunner):
+    class DummyWeights(ModelRunner):
         def load(self, part: str) -> Part:
             return parts[part]
 
@@ -56,7 +56,9 @@ def compile_kernels(
 
     bound: dict[object, Bound] = {}
     options = LoadOptions("cuda", cache_pages=2)
-    worker = Worker(folder, manifest, rank, seat, _Alone(manifest.parallel.tp), options, StandIns)
+    worker = Worker(
+        folder, manifest, rank, device_info, _Alone(manifest.parallel.tp), options, DummyWeights
+    )
     for count in graph_sizes(manifest.limits.max_batch_tokens):
         worker.launch(_prompts(count, min(PAGE, manifest.limits.max_seq_len)))
     torch.cuda.synchronize()
@@ -66,7 +68,7 @@ def compile_kernels(
 _caches: dict[str, Path] = {}
 
 
-def _stand_ins(layout: RankLayout, scheme: Scheme, device: torch.device) -> dict[str, Part]:
+def _dummy_weights(layout: RankLayout, scheme: Scheme, device: torch.device) -> dict[str, Part]:
     """Zeros. All tensors of one shape and dtype are the same tensor."""
 
     @cache

@@ -59,30 +59,32 @@ class Worker:
         folder: Path,
         manifest: Manifest,
         rank: int,
-        seat: DeviceInfo,
+        device_info: DeviceInfo,
         collectives: Collectives,
         options: LoadOptions,
         runner_type: type[ModelRunner] = ModelRunner,
     ) -> None:
         self.layout = layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
-        self._device, self._collectives = seat.device, collectives
-        on_gpu, limits = seat.device.type == "cuda", manifest.limits
-        pages = options.cache_pages or cache_pages(manifest, layout, seat.free_bytes, on_gpu)
-        machinery = runner_type(folder, manifest, layout, seat.device, collectives, pages)
-        self._sample = machinery.kernels.sample
-        self._decoder = Decoder(layout, machinery, options.resident)
-        self._slots = RequestState(layout, limits, seat.device)
+        self._device, self._collectives = device_info.device, collectives
+        on_gpu, limits = device_info.device.type == "cuda", manifest.limits
+        pages = options.cache_pages or cache_pages(manifest, layout, device_info.free_bytes, on_gpu)
+        runner = runner_type(folder, manifest, layout, device_info.device, collectives, pages)
+        self._sample = runner.kernels.sample
+        self._decoder = Decoder(layout, runner, options.resident)
+        self._requests = RequestState(layout, limits, device_info.device)
         self._handover = torch.zeros(
             0 if layout.first else limits.max_batch_tokens,
             manifest.spec.hidden,
             dtype=getattr(torch, manifest.spec.dtype),
-            device=seat.device,
+            device=device_info.device,
         )
         self._graphs = None
-        if on_gpu and options.resident and collectives.capturable and machinery.capturable:
-            self._graphs = DecodeGraphs(self._decode, self._slots.spare, seat.device)
-        name = torch.cuda.get_device_name(seat.device) if on_gpu else "cpu"
-        memory = torch.cuda.memory_reserved(seat.device) if on_gpu else 0
+        if on_gpu and options.resident and collectives.capturable and runner.capturable:
+            self._graphs = DecodeGraphs(
+                self._decode, self._requests.padding_index, device_info.device
+            )
+        name = torch.cuda.get_device_name(device_info.device) if on_gpu else "cpu"
+        memory = torch.cuda.memory_reserved(device_info.device) if on_gpu else 0
         self.worker_info = WorkerInfo(pages, on_gpu, name, memory)
 
     @torch.inference_mode()
@@ -90,7 +92,7 @@ class Worker:
         """Queue a step. The last pipeline stage returns its answer, which may not be ready yet."""
         count = step.tokens.shape[1]
         if step.new_requests:
-            self._slots.admit(step.new_requests)
+            self._requests.admit(step.new_requests)
         if not self.layout.first:
             self._collectives.receive(self._handover[:count])
         decodes = count == len(step.lengths) and (step.wants_logits or count == len(step.sampled))
@@ -118,29 +120,31 @@ class Worker:
         if not len(step.sampled):
             return torch.empty(0, 2)
         last_rows = upload(torch.from_numpy(ends[step.sampled] - 1), self._device)
-        _, positions, slots, _ = tokens[:, last_rows].contiguous()
+        _, positions, req_indices, _ = tokens[:, last_rows].contiguous()
         return self._sample(
-            self._decoder.logits(hidden[last_rows]), slots, positions, self._slots.sampler
+            self._decoder.logits(hidden[last_rows]), req_indices, positions, self._requests.sampler
         )
 
     def _decode(self, tokens: Tensor) -> Outputs:
         """A step of single tokens, with nothing in it that depends on the host."""
-        hidden, batch = self._forward(tokens, tokens.shape[1], [])
+        hidden, metadata = self._forward(tokens, tokens.shape[1], [])
         if not self.layout.last:
             return hidden, None
         logits = self._decoder.logits(hidden)
-        return self._sample(logits, batch.slots, batch.positions, self._slots.sampler), logits
+        return self._sample(
+            logits, metadata.req_indices, metadata.positions, self._requests.sampler
+        ), logits
 
     def _forward(
-        self, tokens: Tensor, singles: int, spans: list[Span]
+        self, tokens: Tensor, num_decodes: int, spans: list[Span]
     ) -> tuple[Tensor, AttentionMetadata]:
-        ids, batch = self._slots.place(tokens, singles, spans)
+        ids, metadata = self._requests.place(tokens, num_decodes, spans)
         hidden = (
-            self._decoder.embed(ids, batch.positions)
+            self._decoder.embed(ids, metadata.positions)
             if self.layout.first
             else self._handover[: len(ids)]
         )
-        return self._decoder.run_layers(hidden, batch), batch
+        return self._decoder.run_layers(hidden, metadata), metadata
 
 
 class LocalExecutor:

@@ -11,9 +11,9 @@ from shardwright.backends.tensorrt import library, reports, signature
 from shardwright.backends.tensorrt.cache import Entry
 from shardwright.backends.tensorrt.signature import INPUT, OUTPUT, RESIDUAL
 from shardwright.engines.manifest import Manifest
+from shardwright.kernels.capture_sizes import graph_sizes
 from shardwright.kernels.linear import Bound
 from shardwright.models.blocks import Block
-from shardwright.planning.memory import graph_sizes
 
 _REMEDY = "Build the engine again on this machine, or use backend=torch."
 
