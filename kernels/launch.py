@@ -37,11 +37,9 @@ def num_sms() -> int:
 
 @cache
 def capability() -> tuple[int, int]:
-    return torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
-
-
-def has_fp8() -> bool:
-    return capability() >= (8, 9) or not torch.cuda.is_available()
+    if not torch.cuda.is_available():  # the interpreter has fp8, and no PDL
+        return (8, 9)
+    return torch.cuda.get_device_capability()
 
 
 @cache

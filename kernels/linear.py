@@ -1,4 +1,4 @@
-"""Linear layers in plain PyTorch: the definition, and what a CPU runs."""
+"""Linear layers in plain PyTorch: the definition, and a CPU's path for long steps."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwright.formats.weights import Element, storage_dtype
 from shardwright.kernels.operands import Activation, Linear, Norm
+from shardwright.kernels.registry import CPU_WIDENED_VALUES
 
 Bound = Callable[[Tensor, Tensor | None], Tensor]
 """A layer with its weights, as a function of the input and the residual."""
@@ -24,7 +26,6 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
 }
 _ZERO = torch.zeros(())
-WIDENED_VALUES = 1 << 19  # of the weight at a time, so that they are still in cache when used
 
 
 def normalize(x: Tensor, norm: Norm[Tensor]) -> Tensor:
@@ -53,17 +54,19 @@ def _in_float32(norm: Norm[Tensor]) -> Norm[Tensor]:
     return Norm(weight + 1 if norm.unit_offset else weight, bias, norm.eps)
 
 
-def nibbles(packed: Tensor) -> Tensor:
+def unpack_int4(packed: Tensor) -> Tensor:
     """Each half of a byte in a byte of its own, the low one first."""
     pairs = packed.short()
     return (pairs << 4).bitwise_or_(pairs).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
-def dequantize(weight: Tensor, scale: Tensor | None, zero: Tensor | None = None) -> Tensor:
+def dequantize(
+    element: Element, weight: Tensor, scale: Tensor | None, zero: Tensor | None = None
+) -> Tensor:
     """Stored rows as float32."""
-    if weight.dtype == torch.uint8:
-        values = nibbles(weight).float().sub_(8)
-    elif weight.dtype == torch.float8_e4m3fn:  # moved into a half's bits, which converts faster
+    if element == "int4":
+        values = unpack_int4(weight).float().sub_(8)
+    elif element == "fp8":  # moved into a half's bits, which converts faster
         halves = weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
         values = halves.view(torch.float16).float().mul_(256)
     else:
@@ -85,19 +88,29 @@ def round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (x / scale).clamp_(-reach, reach).to(dtype), scale
 
 
+def fake_quantize(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each row rounded to int8 or float8 and scaled back, in float32."""
+    values, scale = round_rows(x, dtype)
+    return dequantize("int8" if dtype == torch.int8 else "fp8", values, scale)
+
+
 def as_multiplied(x: Tensor, layer: Linear[Tensor]) -> Tensor:
-    return dequantize(*round_rows(x, layer.weight.dtype)) if layer.quantize_activations else x
+    """The input, with the rounding of the layer's activation format."""
+    if layer.format.activations is None:
+        return x
+    return fake_quantize(x, getattr(torch, storage_dtype(layer.format.activations)))
 
 
 def matmul(x: Tensor, layer: Linear[Tensor]) -> Tensor:
-    """x @ weight.T in float32, widening a few rows of the weight at a time."""
-    weight, x = layer.weight, as_multiplied(x, layer).float()
-    step = max(16, WIDENED_VALUES // x.shape[1])
+    """x @ weight.T in float32, dequantizing a few rows of the weight at a time."""
+    weight = layer.weight
+    x = as_multiplied(x, layer).float()
+    step = max(16, CPU_WIDENED_VALUES // x.shape[1])
     product = x.new_empty(len(x), len(weight))
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
-        beside = (None if part is None else part[rows] for part in (layer.scale, layer.zero))
-        widened = dequantize(weight[rows], *beside)
+        parameters = (None if part is None else part[rows] for part in (layer.scale, layer.zero))
+        widened = dequantize(layer.format.element, weight[rows], *parameters)
         torch.mm(x, widened.T, out=product[:, rows])
     return product
 

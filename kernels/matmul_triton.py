@@ -1,9 +1,9 @@
-"""A linear layer for up to a few hundred tokens.
+"""A linear layer for up to a few hundred tokens: W4A16, W8A16, W8A8 or 16-bit floats.
 
 The weights are the left operand, so that they are unpacked in registers and never stored again.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardwright.kernels import launch, packing
 from shardwright.kernels.launch import Value, arrives_last, jit, pdl_wait
+from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import Linear
 from shardwright.kernels.rowwise_triton import epilogue, norm_quant
 
@@ -30,31 +31,62 @@ class Tiling(NamedTuple):
     tokens: int
     rows: int
     splits: int
-    """Programs that share one tile's columns. Narrow layers need them to fill the GPU."""
+    """Split-K: the programs that share a tile's columns. Narrow layers need it to fill the GPU."""
     warps: int
+    stages: int
 
 
-def matmul(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Tiling) -> Tensor:
-    (tokens, columns), width = x.shape, len(layer.weight) // (1 + layer.gated)
-    out = x.new_empty(tokens, width)
-    x, token_scales = norm_quant(
-        x, layer.norm, layer.weight.dtype if layer.quantize_activations else None
-    )
-    grid = (
-        triton.cdiv(tokens, tiling.tokens),
-        triton.cdiv(len(layer.weight), tiling.rows),
-        tiling.splits,
-    )
+def bind(layer: Linear[Tensor], *items: int) -> Bound:
+    return partial(_run, layer=layer, tiling=Tiling(*items), quantize_to=None)
+
+
+def bind_w8a8(layer: Linear[Tensor], *items: int) -> Bound:
+    quantize_to = getattr(torch, layer.format.storage)
+    return partial(_run, layer=layer, tiling=Tiling(*items), quantize_to=quantize_to)
+
+
+def _run(
+    x: Tensor,
+    residual: Tensor | None,
+    layer: Linear[Tensor],
+    tiling: Tiling,
+    quantize_to: torch.dtype | None,
+) -> Tensor:
+    gemm = layer.gemm
+    weight, element = packing.kernel_weight(layer)
+    out = x.new_empty(len(x), gemm.outputs)
+    x, token_scales = norm_quant(x, layer.norm, quantize_to)
+    grid = (triton.cdiv(len(x), tiling.tokens), triton.cdiv(gemm.rows, tiling.rows), tiling.splits)
     parts = counters = None
     if tiling.splits > 1:
         parts = x.new_empty(*grid, tiling.rows, tiling.tokens, dtype=torch.float32)
         counters = _counters(x.device)
     _matmul[grid](
-        x, token_scales, layer.weight, layer.scale, layer.zero, out, layer.bias, residual, parts,
-        counters, tokens, width, columns, packing.group_of(layer), packing.unit_of(layer),
-        layer.activation, layer.gated, tiling.tokens, tiling.rows, tiling.splits,
-        num_warps=tiling.warps, num_stages=4, **launch.pdl_options(),
-    )  # fmt: skip
+        X=x,
+        TokenScales=token_scales,
+        W=weight,
+        Scale=layer.scale,
+        Zero=layer.zero,
+        Out=out,
+        Bias=layer.bias,
+        Residual=residual,
+        Parts=parts,
+        Counters=counters,
+        tokens=len(x),
+        N=gemm.outputs,
+        K=gemm.columns,
+        ELEMENT=element,
+        GROUP=gemm.group_size,
+        BLOCK_K=gemm.block_k,
+        ACTIVATION=layer.activation,
+        GATED=layer.gated,
+        TOKENS=tiling.tokens,
+        ROWS=tiling.rows,
+        SPLITS=tiling.splits,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **launch.pdl_options(),
+    )
     return out
 
 
@@ -84,12 +116,12 @@ def _nibbles(
 def _matmul(
     X: Value, TokenScales: Value, W: Value, Scale: Value, Zero: Value, Out: Value, Bias: Value,
     Residual: Value, Parts: Value, Counters: Value, tokens: Value, N: tl.constexpr,
-    K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    K: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+    SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     FEATURES: tl.constexpr = ROWS // 2 if GATED else ROWS
-    INT4: tl.constexpr = W.dtype.element_ty == tl.int16
+    INT4: tl.constexpr = ELEMENT == "int4_repacked"
     STRIDE: tl.constexpr = K // 4 if INT4 else K
     SHARE: tl.constexpr = K // SPLITS
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
@@ -103,26 +135,26 @@ def _matmul(
 
     inputs, mask = X + token * K + first, token < tokens
     y = tl.zeros([ROWS, TOKENS], tl.int32 if X.dtype.element_ty == tl.int8 else tl.float32)
-    for unit in range(SHARE // UNIT):
-        group = rows * (K // GROUP) + (first + unit * UNIT) // GROUP
+    for unit in range(SHARE // BLOCK_K):
+        group = rows * (K // GROUP) + (first + unit * BLOCK_K) // GROUP
         if GROUP < K:
             scales = tl.load(Scale + group)[:, None]
         if Zero is not None:
             zeros = tl.load(Zero + group)[:, None]
         if INT4:
-            k = tl.arange(0, UNIT // 4)
-            words = tl.load(weights[:, None] + unit * (UNIT // 4) + k[None, :])
+            k = tl.arange(0, BLOCK_K // 4)
+            words = tl.load(weights[:, None] + unit * (BLOCK_K // 4) + k[None, :])
             for quarter in tl.static_range(4):
                 w = _nibbles(words, quarter, X.dtype.element_ty, USE_PDL)
                 if Zero is not None:
                     w -= zeros
                 x = tl.load(
-                    inputs + unit * UNIT + quarter * (UNIT // 4) + k[:, None], mask, other=0.0
+                    inputs + unit * BLOCK_K + quarter * (BLOCK_K // 4) + k[:, None], mask, other=0.0
                 )
                 y = tl.dot(w * scales if GROUP < K else w, x, y)
         else:
-            k = unit * UNIT + tl.arange(0, UNIT)
-            w = tl.load(weights[:, None] + k[None, :]).to(X.dtype.element_ty)
+            k = unit * BLOCK_K + tl.arange(0, BLOCK_K)
+            w = packing.convert(tl.load(weights[:, None] + k[None, :]), ELEMENT, X.dtype.element_ty)
             if Zero is not None:
                 w -= zeros
             x = tl.load(inputs + k[:, None], mask, other=0.0)

@@ -1,14 +1,14 @@
-"""A linear layer for one token, which takes as long as reading its weights does."""
+"""A linear layer for one token (GEMV), bound by the bandwidth of reading its weights."""
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch, packing
 from shardwright.kernels.launch import Value, jit, pdl_wait
+from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import Linear
 from shardwright.kernels.rowwise_triton import epilogue, norm_multiplier, norm_quant
 
@@ -19,40 +19,63 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def matvec(x: Tensor, residual: Tensor | None, layer: Linear[Tensor], tiling: Tiling) -> Tensor:
-    norm = layer.norm
-    if norm and norm.bias is not None:  # only an RMS norm can be applied after the sum
-        x, norm = norm_quant(x, norm)[0], None
-    weight, width = layer.weight, len(layer.weight) // (1 + layer.gated)
-    out = x.new_empty(1, width)
-    _matvec[triton.cdiv(width, tiling.rows),](
-        x, weight.view(torch.int32) if weight.dtype == torch.int16 else weight, layer.scale,
-        layer.zero, norm.weight if norm else None, norm.eps if norm else 0.0, out, layer.bias,
-        residual, width, x.shape[1], packing.group_of(layer), packing.unit_of(layer),
-        layer.activation, layer.gated, tiling.rows, tiling.columns, bool(norm and norm.unit_offset),
-        num_warps=tiling.warps, **launch.pdl_options(),
-    )  # fmt: skip
-    return out
+def bind(layer: Linear[Tensor], *items: int) -> Bound:
+    tiling = Tiling(*items)
+    gemm = layer.gemm
+    weight, element = packing.kernel_weight(layer)
+    # An RMS norm's factor can be applied after the sum. A layer norm runs as a kernel of its own.
+    fused_norm = layer.norm if layer.norm and layer.norm.bias is None else None
+
+    def run(x: Tensor, residual: Tensor | None) -> Tensor:
+        out = x.new_empty(1, gemm.outputs)
+        _matvec[triton.cdiv(gemm.outputs, tiling.rows),](
+            X=x if fused_norm else norm_quant(x, layer.norm)[0],
+            W=weight,
+            Scale=layer.scale,
+            Zero=layer.zero,
+            Norm=fused_norm.weight if fused_norm else None,
+            eps=fused_norm.eps if fused_norm else 0.0,
+            Out=out,
+            Bias=layer.bias,
+            Residual=residual,
+            N=gemm.outputs,
+            K=gemm.columns,
+            ELEMENT=element,
+            GROUP=gemm.group_size,
+            BLOCK_K=gemm.block_k,
+            ACTIVATION=layer.activation,
+            GATED=layer.gated,
+            UNIT_OFFSET=bool(fused_norm and fused_norm.unit_offset),
+            ROWS=tiling.rows,
+            COLUMNS=tiling.columns,
+            num_warps=tiling.warps,
+            **launch.pdl_options(),
+        )
+        return out
+
+    return run
 
 
 @jit
 def _matvec(
     X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, eps: Value, Out: Value, Bias: Value,
-    Residual: Value, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    UNIT_OFFSET: tl.constexpr, USE_PDL: tl.constexpr,
+    Residual: Value, N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, UNIT_OFFSET: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     features = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    rows = tl.arange(0, 2 * ROWS if GATED else ROWS)
-    rows = (tl.minimum(tl.program_id(0) * ROWS + rows % ROWS, N - 1) + rows // ROWS * N).to(
-        tl.int64
-    )
-    if W.dtype.element_ty == tl.int32:
+    rows = tl.arange(0, 2 * ROWS if GATED else ROWS)  # the gate's rows, then the same ones of `up`
+    rows = tl.minimum(tl.program_id(0) * ROWS + rows % ROWS, N - 1) + rows // ROWS * N
+    rows = rows.to(tl.int64)
+    if ELEMENT == "int4_repacked":
+        words = W.to(tl.pointer_type(tl.int32))
         y, squares = _sum_int4(
-            X, W, Scale, Zero, Norm, rows, K, GROUP, UNIT, COLUMNS, UNIT_OFFSET, USE_PDL
+            X, words, Scale, Zero, Norm, rows, K, GROUP, BLOCK_K, COLUMNS, UNIT_OFFSET, USE_PDL
         )
     else:
-        y, squares = _sum(X, W, Scale, Zero, Norm, rows, K, GROUP, COLUMNS, UNIT_OFFSET, USE_PDL)
+        y, squares = _sum(
+            X, W, Scale, Zero, Norm, rows, K, ELEMENT, GROUP, COLUMNS, UNIT_OFFSET, USE_PDL
+        )
     if Norm is not None:
         y *= tl.rsqrt(squares / K + eps)
     up = y
@@ -64,19 +87,16 @@ def _matvec(
 @jit
 def _sum(
     X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, rows: Value, K: tl.constexpr,
-    GROUP: tl.constexpr, COLUMNS: tl.constexpr, UNIT_OFFSET: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, UNIT_OFFSET: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """The first weights are already on their way while the kernel before this one finishes."""
+    """The rows' products, and the input's sum of squares. Weights load before the PDL wait."""
     FOLD: tl.constexpr = 8
-    sums, squares = (
-        tl.zeros([rows.shape[0], COLUMNS // FOLD], tl.float32),
-        tl.zeros([1, COLUMNS // FOLD], tl.float32),
-    )
+    sums = tl.zeros([rows.shape[0], COLUMNS // FOLD], tl.float32)
+    squares = tl.zeros([1, COLUMNS // FOLD], tl.float32)
     for start in range(0, K, COLUMNS):
-        k = (
-            start + tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
-        )  # so x and w share a layout
+        # Runs of 8 give x and w the same register layout, whatever the width of an element.
+        k = start + tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
         mask = (k < K) | (K % COLUMNS == 0)
         w = tl.load(W + rows[:, None] * K + k, mask, other=0.0, eviction_policy="evict_first")
         pdl_wait(USE_PDL)
@@ -84,11 +104,10 @@ def _sum(
         if Norm is not None:
             squares += _fold(x * x, FOLD)
             x *= norm_multiplier(tl.load(Norm + k, mask, other=0.0), UNIT_OFFSET)
-        if W.dtype.element_ty == tl.int8:  # through a float's low bits: the converter is slow
-            w = ((w.to(tl.uint8, bitcast=True) ^ 128).to(tl.int32) | 0x4B000000).to(
-                tl.float32, bitcast=True
-            ) - 8388736.0
-        w = w.to(tl.float32)
+        if ELEMENT == "int8":  # through a float's low bits: the converter is slow
+            biased = (w.to(tl.uint8, bitcast=True) ^ 128).to(tl.int32)
+            w = (biased | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
+        w = packing.convert(w, ELEMENT, tl.float32)
         group = rows[:, None] * (K // GROUP) + k // GROUP
         if Zero is not None:
             w -= tl.load(Zero + group, mask, other=0.0)
@@ -104,16 +123,14 @@ def _sum(
 @jit
 def _sum_int4(
     X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, rows: Value, K: tl.constexpr,
-    GROUP: tl.constexpr, UNIT: tl.constexpr, COLUMNS: tl.constexpr, UNIT_OFFSET: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_K: tl.constexpr, COLUMNS: tl.constexpr, UNIT_OFFSET: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> Value:  # fmt: skip
     """A masked nibble is read as a denormal float, so a weight costs one AND and one FMA."""
-    WORDS: tl.constexpr = UNIT // 8
+    WORDS: tl.constexpr = BLOCK_K // 8
     FOLD: tl.constexpr = 4
-    sums, squares = (
-        tl.zeros([rows.shape[0], COLUMNS // 8 // FOLD], tl.float32),
-        tl.zeros([1, COLUMNS // 8], tl.float32),
-    )
+    sums = tl.zeros([rows.shape[0], COLUMNS // 8 // FOLD], tl.float32)
+    squares = tl.zeros([1, COLUMNS // 8], tl.float32)
     for start in range(0, K // 8, COLUMNS // 8):
         word = start + tl.arange(0, COLUMNS // 8)[None, :]
         mask = (word < K // 8) | (K % COLUMNS == 0)
@@ -121,12 +138,14 @@ def _sum_int4(
             W + rows[:, None] * (K // 8) + word, mask, other=0, eviction_policy="evict_first"
         )
         k = 8 * (start + FOLD * tl.arange(0, COLUMNS // 8 // FOLD)[None, :])
-        group, within = rows[:, None] * (K // GROUP) + k // GROUP, (k < K) | (K % COLUMNS == 0)
+        group = rows[:, None] * (K // GROUP) + k // GROUP
+        within = (k < K) | (K % COLUMNS == 0)
         scales = tl.load(Scale + group, within, other=0.0)
-        middle = 8.0 if Zero is None else 8.0 + tl.load(Zero + group, within, other=0.0)
+        zero_point = 8.0 if Zero is None else 8.0 + tl.load(Zero + group, within, other=0.0)
         pdl_wait(USE_PDL)
-        pair = word // WORDS * (UNIT // 2) + word % WORDS
-        part, total = tl.zeros(w.shape, tl.float32), tl.zeros_like(squares)
+        pair = word // WORDS * (BLOCK_K // 2) + word % WORDS
+        part = tl.zeros(w.shape, tl.float32)
+        total = tl.zeros_like(squares)
         for quarter in tl.static_range(4):
             even, odd = _load_pairs(X, pair + quarter * WORDS, mask)
             if Norm is not None:
@@ -137,7 +156,7 @@ def _sum_int4(
             total += even + odd
             part += _nibble_times(w, 4 * quarter, even)
             part += _nibble_times(w, 4 * quarter + 16, odd)
-        sums += (_fold(part, FOLD) * 2.0**49 - middle * _fold(total, FOLD)) * scales
+        sums += (_fold(part, FOLD) * 2.0**49 - zero_point * _fold(total, FOLD)) * scales
     return tl.sum(sums, 1), tl.sum(squares)
 
 
@@ -159,10 +178,8 @@ def _fold(values: Value, FOLD: tl.constexpr) -> Value:
 def _load_pairs(Values: Value, pair: Value, mask: Value) -> Value:
     bits = tl.load(Values.to(tl.pointer_type(tl.int32)) + pair, mask, other=0)
     if Values.dtype.element_ty == tl.bfloat16:
-        even, odd = (
-            (bits << 16).to(tl.float32, bitcast=True),
-            (bits & -65536).to(tl.float32, bitcast=True),
-        )
+        even = (bits << 16).to(tl.float32, bitcast=True)
+        odd = (bits & -65536).to(tl.float32, bitcast=True)
     else:
         even = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         odd = (bits >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)

@@ -1,8 +1,10 @@
 """Descriptions of operands, over real tensors or mere shapes. Using them needs no torch."""
 
+import math
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
 
+from shardwright.formats.dtypes import Dtype
 from shardwright.formats.weights import WeightFormat
 
 T = TypeVar("T")
@@ -25,6 +27,36 @@ class Norm(Generic[T]):
 
 
 @dataclass(frozen=True)
+class Gemm:
+    """A linear layer without its tensors: what decides which kernels run it, in what memory."""
+
+    format: WeightFormat
+    dtype: Dtype
+    """Of the input and the output."""
+    rows: int
+    columns: int
+    normed: bool = False
+    gated: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // 2 if self.gated else self.rows
+
+    @property
+    def group_size(self) -> int:
+        return self.format.group_size or self.columns
+
+    @property
+    def block_k(self) -> int:
+        """The columns that a kernel takes at a time: a power of two, all in one group."""
+        return math.gcd(self.group_size, 128)
+
+    @property
+    def is_repacked_on_gpu(self) -> bool:
+        return self.format.element == "int4" and self.dtype != "float32" and self.block_k >= 32
+
+
+@dataclass(frozen=True)
 class Linear(Generic[T]):
     """activation(norm(x) @ weight.T + bias), to which the caller may add a residual."""
 
@@ -41,7 +73,17 @@ class Linear(Generic[T]):
     """The activation of the first half of the features multiplies the second half."""
     zero: T | None = None
     """Of the scale's shape and dtype: a weight is (its value - zero) * scale."""
+    repacked: bool = False
+    """The weight keeps its shape, but its values are in the order of `kernels/packing.py`."""
 
     @property
-    def quantize_activations(self) -> bool:
-        return self.format.activations is not None
+    def gemm(self) -> Gemm:
+        rows, items = cast(Any, self.weight).shape
+        return Gemm(
+            format=self.format,
+            dtype=cast(Dtype, self.format.scale_dtype or self.format.element),
+            rows=rows,
+            columns=items * self.format.values_per_item,
+            normed=self.norm is not None,
+            gated=self.gated,
+        )

@@ -1,71 +1,96 @@
-"""Weights as the GPU kernels hold them, and the kernel that expands them for a vendor's matmul.
+"""Weights as the GPU kernels hold them, and the kernel that expands them for cuBLAS.
 
-int4 is rearranged when it is loaded. Within a unit of U columns, 16-bit word i holds the columns
-i, i + U/4, i + U/2 and i + 3U/4. One mask then yields a run of consecutive columns, which
+int4 is repacked at load. Within a block of B = `Gemm.block_k` columns, 16-bit word i holds the
+columns i, i + B/4, i + B/2 and i + 3B/4. One mask then yields a run of consecutive columns, which
 meets its inputs with no shuffling.
 """
 
-import math
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardwright.kernels import launch
 from shardwright.kernels.launch import Value, jit
 from shardwright.kernels.operands import Linear
+from shardwright.kernels.registry import FP8_CAPABILITY
 
 
-def columns_of(layer: Linear[Tensor]) -> int:
-    return layer.weight.shape[1] * {torch.uint8: 2, torch.int16: 4}.get(layer.weight.dtype, 1)
+def repack(layer: Linear[Tensor]) -> Linear[Tensor]:
+    gemm = layer.gemm
+    if layer.repacked or not gemm.is_repacked_on_gpu:
+        return layer
 
-
-def group_of(layer: Linear[Tensor]) -> int:
-    return columns_of(layer) // (1 if layer.scale is None else layer.scale.shape[1])
-
-
-def unit_of(layer: Linear[Tensor]) -> int:
-    """A power of two of columns that always share a scale."""
-    return math.gcd(group_of(layer), 128)
-
-
-def rearrange_int4(weight: Tensor, unit: int) -> Tensor:
-    def rows(block: Tensor) -> Tensor:
-        quarters = (
-            torch.stack([block & 15, block >> 4], -1).view(len(block), -1, 4, unit // 4).unbind(2)
-        )
+    def repack_rows(block: Tensor) -> Tensor:
+        values = torch.stack([block & 15, block >> 4], -1)
+        quarters = values.view(len(block), -1, 4, gemm.block_k // 4).unbind(2)
         halves = quarters[0] | quarters[1] << 4, quarters[2] | quarters[3] << 4
-        return torch.stack(halves, -1).view(len(block), -1).view(torch.int16)
+        return torch.stack(halves, -1).view(len(block), -1)
 
-    return torch.cat([rows(block) for block in weight.split(4096)])
+    weight = torch.cat([repack_rows(block) for block in layer.weight.split(4096)])
+    return replace(layer, weight=weight, repacked=True)
+
+
+def kernel_weight(layer: Linear[Tensor]) -> tuple[Tensor, str]:
+    """The weight as a Triton kernel takes it, and the ELEMENT that says how to read it."""
+    if layer.repacked:
+        return layer.weight.view(torch.int16), "int4_repacked"
+    if layer.format.element == "fp8" and launch.capability() < FP8_CAPABILITY:
+        return layer.weight.view(torch.int8), "fp8_bits"
+    return layer.weight, layer.format.element
 
 
 def expand(layer: Linear[Tensor], dtype: torch.dtype) -> Tensor:
-    rows, columns = len(layer.weight), columns_of(layer)
-    out = torch.empty(rows, columns, dtype=dtype, device=layer.weight.device)
-    _expand[triton.cdiv(rows, 8), triton.cdiv(columns, 512)](
-        layer.weight, layer.scale, layer.zero, out, rows, columns,
-        group_of(layer), unit_of(layer), 8, 512,
-    )  # fmt: skip
+    """The dequantized weight."""
+    gemm = layer.gemm
+    weight, element = kernel_weight(layer)
+    out = weight.new_empty(gemm.rows, gemm.columns, dtype=dtype)
+    rows, columns = 8, 512
+    _expand[triton.cdiv(gemm.rows, rows), triton.cdiv(gemm.columns, columns)](
+        W=weight,
+        Scale=layer.scale,
+        Zero=layer.zero,
+        Out=out,
+        N=gemm.rows,
+        K=gemm.columns,
+        ELEMENT=element,
+        GROUP=gemm.group_size,
+        BLOCK_K=gemm.block_k,
+        ROWS=rows,
+        COLUMNS=columns,
+    )
     return out
+
+
+@jit
+def convert(w: Value, ELEMENT: tl.constexpr, dtype: tl.constexpr) -> Value:
+    """Elements of a byte or more, as `dtype`."""
+    if ELEMENT == "fp8_bits":  # moved into a half's bits, whose exponent's bias is 8 more
+        w = ((w.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True) * 256.0
+    return w.to(dtype)
 
 
 @jit
 def _expand(
     W: Value, Scale: Value, Zero: Value, Out: Value, N: tl.constexpr, K: tl.constexpr,
-    GROUP: tl.constexpr, UNIT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    k = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = (row < N) & (k < K)
-    if W.dtype.element_ty == tl.int16:
-        words = tl.load(W + row * (K // 4) + k // UNIT * (UNIT // 4) + k % (UNIT // 4), mask)
-        values = ((words >> (k % UNIT // (UNIT // 4) * 4)) & 15) - 8
-    elif W.dtype.element_ty == tl.uint8:  # int4 in groups too narrow to rearrange
-        values = ((tl.load(W + row * (K // 2) + k // 2, mask) >> (k % 2 * 4)) & 15) - 8
+    if ELEMENT == "int4_repacked":
+        WORDS: tl.constexpr = BLOCK_K // 4
+        words = tl.load(W + row * (K // 4) + k // BLOCK_K * WORDS + k % WORDS, mask)
+        values = (((words >> (k % BLOCK_K // WORDS * 4)) & 15) - 8).to(tl.float32)
+    elif ELEMENT == "int4":
+        pairs = tl.load(W + row * (K // 2) + k // 2, mask)
+        values = (((pairs >> (k % 2 * 4)) & 15) - 8).to(tl.float32)
     else:
-        values = tl.load(W + row * K + k, mask)
-    group, values = row * (K // GROUP) + k // GROUP, values.to(tl.float32)
+        values = convert(tl.load(W + row * K + k, mask), ELEMENT, tl.float32)
+    group = row * (K // GROUP) + k // GROUP
     if Zero is not None:
         values -= tl.load(Zero + group, mask)
     tl.store(Out + row * K + k, values * tl.load(Scale + group, mask), mask)

@@ -1,57 +1,81 @@
 """Tilings to try for a layer. The first of each list was best on an H100, over Llama's shapes."""
 
-import torch
 import triton
-from torch import Tensor
 
-from shardwright.kernels import launch, matmul_triton, matvec_triton, packing
-from shardwright.kernels.operands import Linear
+from shardwright.formats.dtypes import ITEM_BYTES
+from shardwright.kernels import launch, matmul_triton, matvec_triton, registry
+from shardwright.kernels.operands import Gemm
 
-# By the tokens of a tile: rows, warps, and the programs that a processor should have.
-_PACKED = {
+# By the tokens of a tile: its rows, its warps, and the programs that an SM should have.
+_Options = dict[int, list[tuple[int, int, int]]]
+_DEQUANTIZING: _Options = {
     16: [(32, 2, 6), (64, 4, 2), (128, 4, 3), (128, 8, 2), (32, 2, 3)],
     32: [(64, 4, 4), (64, 4, 2), (128, 4, 2), (128, 8, 1)],
     64: [(64, 4, 2), (128, 4, 2), (128, 8, 1)],
     128: [(128, 8, 1), (64, 4, 1)],
 }
-_DIRECT = {
+_DIRECT: _Options = {
     16: [(64, 4, 2), (32, 2, 4), (64, 4, 1), (64, 4, 4)],
     32: [(64, 4, 2), (32, 2, 4), (64, 4, 1), (128, 4, 1)],
     64: [(64, 4, 1), (64, 4, 2), (128, 4, 1)],
     128: [(64, 4, 1), (128, 8, 1)],
 }
-_MOST_SPLITS = 8
+_MAX_STAGES = 4
 
 
-def for_matvec(layer: Linear[Tensor]) -> list[matvec_triton.Tiling]:
-    columns, dtype = packing.columns_of(layer), layer.weight.dtype
-    if dtype == torch.int16:
-        rows, block = 16 if columns <= 4096 else 8, 4096
+def for_matvec(gemm: Gemm, tokens: int) -> list[matvec_triton.Tiling]:
+    element = gemm.format.element
+    if element == "int4":
+        rows = 16 if gemm.columns <= 4096 else 8
+        widest = 4096
     else:
-        rows, block = 8 if dtype == torch.int8 and layer.norm else 4, 2048
-    step = min(block, triton.next_power_of_2(columns))
-    if columns % step and columns % step < step / 2:  # the last step would be mostly idle
-        step //= 2
-    rows, step, warps = rows // (1 + layer.gated), max(step, 32), max(1, 4 * step // block)
-    narrower = (max(step // 2, 32), max(warps // 2, 1))
+        rows = 8 if element == "int8" and gemm.normed else 4
+        widest = 2048
+    if gemm.gated:
+        rows //= 2
+    columns = min(widest, triton.next_power_of_2(gemm.columns))
+    if 0 < gemm.columns % columns < columns / 2:  # the last iteration would be mostly masked
+        columns //= 2
+    columns = max(columns, 32)
+    warps = max(1, 4 * columns // widest)
     options = [
-        (count, *shape) for shape in ((step, warps), narrower) for count in (rows, rows // 2)
+        matvec_triton.Tiling(count, *shape)
+        for shape in ((columns, warps), (max(columns // 2, 32), max(warps // 2, 1)))
+        for count in (rows, rows // 2)
     ]
-    return [matvec_triton.Tiling(*option) for option in dict.fromkeys(options)]
+    return list(dict.fromkeys(options))
 
 
-def for_matmul(layer: Linear[Tensor], tokens: int) -> list[matmul_triton.Tiling]:
-    block, unpacks = (
-        min(max(tokens, 16), 128),
-        layer.scale is not None and not layer.quantize_activations,
-    )
-    options = (_PACKED if unpacks else _DIRECT)[block]
-    if unpacks and block == 64 and len(layer.weight) >= 128 * launch.num_sms():
+def for_matmul(gemm: Gemm, tokens: int) -> list[matmul_triton.Tiling]:
+    block = min(max(tokens, 16), 128)
+    if not gemm.format.is_quantized:
+        return _fitted(gemm, tokens, block, _DIRECT[block], input_bytes=2)
+    options = _DEQUANTIZING[block]
+    if block == 64 and gemm.rows >= 128 * launch.num_sms():
         options = [options[1], *options]
-    units, found = packing.columns_of(layer) // packing.unit_of(layer), []
+    return _fitted(gemm, tokens, block, options, input_bytes=2)
+
+
+def for_w8a8(gemm: Gemm, tokens: int) -> list[matmul_triton.Tiling]:
+    block = min(max(tokens, 16), 128)
+    return _fitted(gemm, tokens, block, _DIRECT[block], input_bytes=1)
+
+
+def _fitted(
+    gemm: Gemm, tokens: int, block: int, options: list[tuple[int, int, int]], input_bytes: int
+) -> list[matmul_triton.Tiling]:
+    """With enough splits to fill the GPU, and the pipeline stages that its shared memory holds."""
+    found = []
     for rows, warps, resident in options:
-        tiles = triton.cdiv(len(layer.weight), rows) * triton.cdiv(tokens, block)
-        most = min(max(resident * launch.num_sms() // tiles, 1), _MOST_SPLITS)
-        splits = max(count for count in range(1, most + 1) if units % count == 0)
-        found.append(matmul_triton.Tiling(block, rows, splits, warps))
+        tiles = triton.cdiv(gemm.rows, rows) * triton.cdiv(tokens, block)
+        most = min(max(resident * launch.num_sms() // tiles, 1), registry.MAX_SPLITS)
+        steps = gemm.columns // gemm.block_k
+        splits = max(count for count in range(1, most + 1) if steps % count == 0)
+        weight_bytes = ITEM_BYTES[gemm.format.storage] / gemm.format.values_per_item
+        stage = gemm.block_k * (rows * weight_bytes + block * input_bytes)
+        # Triton may pass the converted weights through shared memory too.
+        spare = registry.shared_memory_bytes(launch.capability()) - 2 * rows * gemm.block_k
+        stages = min(int(spare // stage), _MAX_STAGES)
+        if stages >= 1:
+            found.append(matmul_triton.Tiling(block, rows, splits, warps, stages))
     return list(dict.fromkeys(found))

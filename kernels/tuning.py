@@ -1,11 +1,12 @@
-"""Timing the ways to run each linear layer on this GPU, and keeping the fastest."""
+"""Autotuning: timing each linear layer's kernel configs on this GPU, and keeping the fastest."""
 
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 
 import torch
@@ -13,87 +14,96 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from shardwright.kernels import linear_gpu, packing
-from shardwright.kernels.linear_gpu import Way
+from shardwright.kernels.linear_gpu import KernelConfig
 from shardwright.kernels.operands import Linear
 
 log = logging.getLogger(__name__)
 
-_SECONDS = 35  # sizes that are not reached by then keep their usual ways
-_SMALLEST = 1 << 21  # weights. A smaller layer takes as long as its launch, whichever way
-_PAST_THE_CACHE = 160 << 20  # bytes of weights that take turns, as an engine's layers do
-_MARGIN = 0.985  # another way must beat the usual one by more than the noise
+_SECONDS = 35  # buckets that are not reached by then keep their default configs
+_MIN_WEIGHT_BYTES = 1 << 21  # a smaller layer takes as long as its launch, whatever the config
+_PAST_L2_BYTES = 160 << 20
+_MARGIN = 0.985  # another config must beat the default by more than the noise
 
 
 @dataclass(frozen=True, eq=False)
 class _Trial:
     layer: Linear[Tensor]
-    way: Way
+    config: KernelConfig
     x: Tensor
     residual: Tensor | None
 
     def compiles(self) -> bool:
         try:
-            linear_gpu.runner(self.layer, self.way)(self.x, self.residual)
+            linear_gpu.bind_config(self.layer, self.config)(self.x, self.residual)
         except OutOfResources:
             return False
         return True
 
     def seconds(self) -> float:
-        weight = self.layer.weight
-        copies = [weight.clone() for _ in range(math.ceil(_PAST_THE_CACHE / weight.nbytes) - 1)]
-        layers = [replace(self.layer, weight=copy) for copy in (weight, *copies)]
-        runners = [linear_gpu.runner(layer, self.way) for layer in layers]
-        graph, runners = torch.cuda.CUDAGraph(), runners * math.ceil(8 / len(runners))
-        runners[0](self.x, self.residual)  # the libraries set up for this stream
-        graph.capture_begin()
-        for run in runners:
-            run(self.x, self.residual)
-        graph.capture_end()
-        return min(_replay(graph) for _ in range(5)) / len(runners)
+        bound = [linear_gpu.bind_config(copy, self.config) for copy in copies_past_l2(self.layer)]
+        return time_in_graph([partial(run, self.x, self.residual) for run in bound])
 
 
 def tune(
     layers: Iterable[tuple[Linear[Tensor], bool]], dtype: torch.dtype, threads: int
-) -> dict[str, Way]:
+) -> dict[str, KernelConfig]:
     """Each layer comes with whether it gets a residual. Threads compile, and then one times."""
-    distinct = {linear_gpu.form(one, 1): (one, adds) for one, adds in layers}.values()
+    distinct = {linear_gpu.tuning_key(layer, 1): (layer, adds) for layer, adds in layers}
     large = [
-        (linear_gpu.arranged(one), adds)
-        for one, adds in distinct
-        if one.weight.numel() >= _SMALLEST
+        (packing.repack(layer), adds)
+        for layer, adds in distinct.values()
+        if layer.weight.nbytes >= _MIN_WEIGHT_BYTES
     ]
-    deadline, best, device = time.monotonic() + _SECONDS, {}, torch.cuda.current_device()
+    deadline = time.monotonic() + _SECONDS
+    device = torch.cuda.current_device()
+    best = {}
     with ThreadPoolExecutor(threads, initializer=torch.cuda.set_device, initargs=(device,)) as pool:
-        for size in linear_gpu.SIZES:
-            forms = {
-                linear_gpu.form(one, size): _trials(one, adds, size, dtype) for one, adds in large
+        for tokens in linear_gpu.TOKEN_BUCKETS:
+            by_key = {
+                linear_gpu.tuning_key(layer, tokens): _trials(layer, adds, tokens, dtype)
+                for layer, adds in large
             }
-            trials = [trial for trials in forms.values() for trial in trials]
+            trials = [trial for trials in by_key.values() for trial in trials]
             ready = pool.map(lambda trial: time.monotonic() < deadline and trial.compiles(), trials)
             usable = set(compress(trials, ready))
-            for form, trials in forms.items():
+            for key, trials in by_key.items():
                 if timed := [trial for trial in trials if trial in usable]:
-                    best[form] = _fastest(form, timed)
+                    best[key] = _fastest(key, timed)
     return best
 
 
-def _trials(layer: Linear[Tensor], adds: bool, size: int, dtype: torch.dtype) -> list[_Trial]:
-    device = layer.weight.device
-    x = torch.randn(size, packing.columns_of(layer), dtype=dtype, device=device)
-    residual = x.new_zeros(size, len(layer.weight)) if adds else None
-    return [_Trial(layer, way, x, residual) for way in linear_gpu.ways(layer, size)]
+def copies_past_l2(layer: Linear[Tensor]) -> list[Linear[Tensor]]:
+    """So many that, run in turn like an engine's layers, none finds its weights in the L2 cache."""
+    count = math.ceil(_PAST_L2_BYTES / layer.weight.nbytes)
+    return [layer, *(replace(layer, weight=layer.weight.clone()) for _ in range(count - 1))]
 
 
-def _fastest(form: str, trials: list[_Trial]) -> Way:
+def time_in_graph(calls: Sequence[Callable[[], object]]) -> float:
+    """The mean seconds of a call, when a CUDA graph replays them one after another."""
+    calls = [*calls] * math.ceil(8 / len(calls))
+    graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        times = {trial.way: trial.seconds() for trial in trials}
-    log.info(
-        "%s: %s",
-        form,
-        ", ".join(f"{w.kernel}{tuple(w.tiling)} {t * 1e6:.1f} us" for w, t in times.items()),
-    )
-    times[trials[0].way] *= _MARGIN
+        calls[0]()  # cuBLAS allocates this stream's workspace
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+        return min(_replay(graph) for _ in range(5)) / len(calls)
+
+
+def _trials(layer: Linear[Tensor], adds: bool, tokens: int, dtype: torch.dtype) -> list[_Trial]:
+    gemm = layer.gemm
+    x = torch.randn(tokens, gemm.columns, dtype=dtype, device=layer.weight.device)
+    residual = x.new_zeros(tokens, gemm.outputs) if adds else None
+    return [_Trial(layer, config, x, residual) for config in linear_gpu.configs(gemm, tokens)]
+
+
+def _fastest(key: str, trials: list[_Trial]) -> KernelConfig:
+    times = {trial.config: trial.seconds() for trial in trials}
+    report = (f"{kernel}{tiling} {s * 1e6:.1f} us" for (kernel, tiling), s in times.items())
+    log.info("%s: %s", key, ", ".join(report))
+    times[trials[0].config] *= _MARGIN
     return min(times, key=times.__getitem__)
 
 

@@ -124,7 +124,8 @@ def test_rounding_is_within_a_step(form, dtype, seed, exponent):
     ).all()
     as_torch = torch.from_numpy(rounding.pack(stored, scheme)).view(getattr(torch, scheme.storage))
     assert np.array_equal(
-        linear.dequantize(as_torch, torch.from_numpy(floats.to_float32(scales))), back
+        linear.dequantize(scheme.format, as_torch, torch.from_numpy(floats.to_float32(scales))),
+        back,
     )
 
 

@@ -1,4 +1,4 @@
-"""The torch backend: PyTorch's operators on a CPU, Triton and the vendor's matmuls on a GPU."""
+"""The torch backend: PyTorch's operators on a CPU, Triton and cuBLAS on a GPU."""
 
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from shardwright.models.blocks import Block
 from shardwright.system import files
 
 TUNING = "tuning.json"
-"""In a rank's folder: the fastest way to run each layer on the target GPU."""
+"""In a rank's folder: the fastest kernel config for each layer on the target GPU."""
 
 
 class PyTorch:
@@ -27,7 +27,7 @@ class PyTorch:
         if on_target and (folder / TUNING).exists():
             from shardwright.kernels import linear_gpu
 
-            tuning = files.read_json(folder / TUNING, dict[str, linear_gpu.Way])
+            tuning = files.read_json(folder / TUNING, dict[str, linear_gpu.KernelConfig])
             self._bind = partial(linear_gpu.bind, tuning=tuning)
 
     def bind(self, block: Block[Tensor]) -> Bound:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from shardwright.checkpoints import loading, reading
 from shardwright.checkpoints.convert import bare_name
 from shardwright.checkpoints.stored import View
-from shardwright.kernels.linear import dequantize, round_rows
+from shardwright.kernels.linear import fake_quantize
 from shardwright.models import tensors
 from shardwright.models.families import family_of, llama
 from shardwright.quantization.quantized import QuantizedCheckpoint
@@ -185,7 +185,7 @@ class Reference:
             return x
         x = x.to(self._dtype).float()
         if quantized and self._source.scheme.quantizes_activations:
-            return dequantize(*round_rows(x, getattr(torch, self._source.scheme.storage)))
+            return fake_quantize(x, getattr(torch, self._source.scheme.storage))
         return x
 
     def _round_in_place(self, x: Tensor) -> None:
@@ -199,7 +199,7 @@ class Reference:
             for piece in pieces:
                 if variant.rounded and piece.tensor.module in ("k", "v"):
                     heads = part[:, piece.places].reshape(-1, size)
-                    part[:, piece.places] = dequantize(*round_rows(heads, self._cache_dtype)).view(
+                    part[:, piece.places] = fake_quantize(heads, self._cache_dtype).view(
                         len(part), -1
                     )
 

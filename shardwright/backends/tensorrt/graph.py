@@ -69,7 +69,7 @@ class _Graph:
         if linear.norm:
             bias = None if linear.norm.bias is None else f"norm_bias{number}"
             x = self._norm(x, f"norm_weight{number}", bias, linear.norm.eps)
-        if linear.quantize_activations:
+        if linear.format.activations:
             y = self._eight_bit_product(x, linear, number)
         else:
             y = self._product(x, self._weight(linear, number))

@@ -33,7 +33,7 @@ def stand_in_bytes(blueprint: Blueprint, layout: RankLayout, tokens: int) -> int
 
 def _linear_bytes(linear: Linear[Shard], item: int, tokens: int) -> int:
     rows, columns = signature.logical_shape(linear.weight)
-    if linear.quantize_activations:  # the rounded input, and the product before its scales
+    if linear.format.activations:  # the rounded input, and the product before its scales
         token, copies = columns + item * rows, 0
     else:  # the input, the halves before gating, and the matrix dequantized
         token, copies = item * columns + 4 * rows * linear.gated, int(linear.scale is not None)

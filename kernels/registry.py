@@ -1,0 +1,339 @@
+"""Which kernels run which weight formats on which hardware, and the memory that they take.
+
+The binding code takes its kernels from here and `plan` asks here, so the two cannot disagree.
+This module is free of torch: it names a kernel's code, which is imported when a layer is bound.
+"""
+
+import math
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from shardwright.formats.dtypes import ITEM_BYTES, Dtype
+from shardwright.formats.weights import Element
+from shardwright.kernels.operands import Gemm
+from shardwright.system.errors import ShardwrightError
+
+Capability = tuple[int, int]
+"""A GPU's compute capability. Where one is optional, None is the CPU."""
+
+FP8_CAPABILITY = (8, 9)
+"""The first with fp8 instructions. Before it, fp8 weights are decoded from their bits."""
+
+MAX_SPLITS = 8
+"""Of split-K."""
+
+MAX_TUNED_TOKENS = 256
+"""Longer steps are bound by arithmetic, where cuBLAS wins."""
+
+CPU_TILE = 96
+"""The output features whose sums stay in a CPU's registers."""
+
+CPU_WIDENED_VALUES = 1 << 19
+"""The weights that a CPU dequantizes at a time, so that they are still in cache when used."""
+
+_FLOATS: tuple[Dtype, ...] = ("float32", "float16", "bfloat16")
+_HALVES: tuple[Dtype, ...] = ("float16", "bfloat16")
+_QUANTIZED: tuple[Element, ...] = ("int8", "int4", "fp8")
+_OLDEST_GPU = (7, 0)
+_NEWEST_GPU = (99, 9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearKernel:
+    name: str
+    bind: str
+    """Its "module:function" in this package, which takes a layer and the items of a tiling."""
+    tilings: str | None = None
+    """The "module:function" that lists the tilings to try for a Gemm and a number of tokens."""
+    kind: Literal["matvec", "matmul", "w8a8"] = "matmul"
+    """Tuning chooses among kernels of one kind. Those of "w8a8" quantize the activations."""
+
+    elements: tuple[Element, ...]
+    dtypes: tuple[Dtype, ...] = _FLOATS
+    capabilities: tuple[Capability, Capability] | None = (_OLDEST_GPU, _NEWEST_GPU)
+    """The first and the last. None is the CPU."""
+    accepts: Callable[[Gemm], bool] = lambda gemm: True
+    """Its demands on shapes and groups."""
+    min_tokens: int = 1
+    max_tokens: int = sys.maxsize
+    preferred_tokens: int = sys.maxsize
+    """For more, it is taken only if tuning finds it faster than the others."""
+
+    step_bytes: Callable[[Gemm, int], int]
+    """The most that a call on so many tokens has allocated at once, its output included."""
+    extra_bytes: Callable[[Gemm], int] = lambda gemm: 0
+    """What a bound layer holds beyond the size of its stored weights."""
+
+    def runs(self, gemm: Gemm, capability: Capability | None) -> bool:
+        if self.capabilities is None or capability is None:
+            on_hardware = self.capabilities is None and capability is None
+        else:
+            on_hardware = self.capabilities[0] <= capability <= self.capabilities[1]
+        return (
+            on_hardware
+            and gemm.format.element in self.elements
+            and gemm.dtype in self.dtypes
+            and gemm.dtype == (gemm.format.scale_dtype or gemm.format.element)
+            and self.accepts(gemm)
+        )
+
+
+def load(function: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{function}")
+
+
+def linear_kernels(gemm: Gemm, capability: Capability | None, tokens: int) -> list[LinearKernel]:
+    """The kernels that may run a step. The first is the one to take with no measurement."""
+    found = [
+        kernel
+        for kernel in KERNELS
+        if kernel.runs(gemm, capability) and kernel.min_tokens <= tokens <= kernel.max_tokens
+    ]
+    if not found:
+        raise ShardwrightError(_refusal(gemm, capability))
+    rivals = [kernel for kernel in found if kernel.kind == found[0].kind]
+    return sorted(rivals, key=lambda kernel: tokens > kernel.preferred_tokens)
+
+
+def check_linear(gemm: Gemm, capability: Capability | None) -> None:
+    """Refuse a layer that some step could not run."""
+    for tokens in (1, sys.maxsize):
+        linear_kernels(gemm, capability, tokens)
+
+
+def step_bytes(gemm: Gemm, capability: Capability | None, tokens: int) -> int:
+    """The peak of one call, with its output and without its input, whatever tuning chooses."""
+    kernels = linear_kernels(gemm, capability, tokens)
+    return max(kernel.step_bytes(gemm, tokens) for kernel in kernels)
+
+
+def extra_weight_bytes(gemm: Gemm, capability: Capability | None) -> int:
+    """What a bound layer keeps beyond its stored size. A weight that is shared stays as well."""
+    return linear_kernels(gemm, capability, 1)[0].extra_bytes(gemm)
+
+
+def check_kv_dtype(kv_dtype: str, capability: Capability | None) -> None:
+    if kv_dtype == "fp8" and capability is not None and capability < FP8_CAPABILITY:
+        raise ShardwrightError(
+            f"An fp8 KV cache needs compute capability {_dotted(FP8_CAPABILITY)}, and this GPU "
+            f"has {_dotted(capability)}. Use kv_dtype=int8, which is as small, or auto."
+        )
+
+
+def shared_memory_bytes(capability: Capability) -> int:
+    """The most that one program may use, by the CUDA programming guide."""
+    if capability < (8, 0):
+        return 64 << 10
+    if capability in ((8, 0), (8, 7)):
+        return 163 << 10
+    if capability[0] in (9, 10, 11):
+        return 227 << 10
+    return 99 << 10
+
+
+def _refusal(gemm: Gemm, capability: Capability | None) -> str:
+    where = "a CPU" if capability is None else f"compute capability {_dotted(capability)}"
+    cause = f"No kernel runs {gemm.format.element} weights with {gemm.dtype} activations on {where}"
+    dtypes = [
+        dtype
+        for dtype in _FLOATS
+        if any(kernel.runs(replace(gemm, dtype=dtype), capability) for kernel in KERNELS)
+    ]
+    if dtypes:
+        return f"{cause}. They run with dtype={' or '.join(dtypes)}."
+    oldest = [
+        kernel.capabilities[0]
+        for kernel in KERNELS
+        if kernel.capabilities and kernel.runs(gemm, kernel.capabilities[0])
+    ]
+    if oldest:
+        return f"{cause}. They run on a GPU of compute capability {_dotted(min(oldest))} or more."
+    elements = dict.fromkeys(element for kernel in KERNELS for element in kernel.elements)
+    return f"{cause}. There are kernels for {', '.join(elements)}."
+
+
+def _dotted(capability: Capability) -> str:
+    return f"{capability[0]}.{capability[1]}"
+
+
+def _is_w8a8(gemm: Gemm) -> bool:
+    """The scales must factor out of the product: one for each token and one for each row."""
+    stored = gemm.format
+    has_row_scales = gemm.group_size == gemm.columns and not stored.zero_point
+    return stored.activations == stored.element and has_row_scales
+
+
+def _suits_cublas_w8a8(gemm: Gemm) -> bool:
+    return _is_w8a8(gemm) and gemm.rows % 16 == 0 and gemm.columns % 16 == 0
+
+
+def _output_bytes(gemm: Gemm, tokens: int) -> int:
+    return tokens * gemm.outputs * ITEM_BYTES[gemm.dtype]
+
+
+def _normed_bytes(gemm: Gemm, tokens: int) -> int:
+    return tokens * gemm.columns * ITEM_BYTES[gemm.dtype] if gemm.normed else 0
+
+
+def _quantized_input_bytes(gemm: Gemm, tokens: int) -> int:
+    return tokens * (gemm.columns + 4)
+
+
+def _matvec_bytes(gemm: Gemm, tokens: int) -> int:
+    return _normed_bytes(gemm, tokens) + _output_bytes(gemm, tokens)
+
+
+def _split_k_bytes(gemm: Gemm, tokens: int) -> int:
+    """Only a layer of few tiles is split, which bounds the float32 partial sums."""
+    partial_sums = min(4 * MAX_SPLITS * (tokens + 128) * (gemm.rows + 128), 32 << 20)
+    inputs = max(_normed_bytes(gemm, tokens), _quantized_input_bytes(gemm, tokens))
+    return inputs + partial_sums + _output_bytes(gemm, tokens)
+
+
+def _cublas_bytes(gemm: Gemm, tokens: int) -> int:
+    """While it multiplies, or while a gated epilogue writes an output of its own."""
+    item = ITEM_BYTES[gemm.dtype]
+    expanded = gemm.rows * gemm.columns * item if gemm.format.is_quantized else 0
+    output = _output_bytes(gemm, tokens) if gemm.gated else 0
+    return tokens * gemm.rows * item + max(_normed_bytes(gemm, tokens) + expanded, output)
+
+
+def _scaled_product_bytes(gemm: Gemm, tokens: int) -> int:
+    product = tokens * gemm.rows * ITEM_BYTES[gemm.dtype]
+    output = _output_bytes(gemm, tokens) if gemm.gated else 0
+    return _quantized_input_bytes(gemm, tokens) + product + output
+
+
+def _wide_product_bytes(gemm: Gemm, tokens: int) -> int:
+    product = tokens * gemm.rows * 4
+    return _quantized_input_bytes(gemm, tokens) + product + _output_bytes(gemm, tokens)
+
+
+def _cpu_bytes(gemm: Gemm, tokens: int) -> int:
+    """In float32: the input and its rounding, a block of weights, the product and its epilogue."""
+    widened = 2 * max(CPU_WIDENED_VALUES, CPU_TILE * gemm.columns)
+    return 4 * (tokens * (3 * gemm.columns + 2 * gemm.rows) + widened)
+
+
+def _bag_extra_bytes(gemm: Gemm) -> int:
+    """The last tile's padding, and for each row of a tile an index, a factor and a trailer."""
+    tiles = math.ceil(gemm.rows / CPU_TILE)
+    padding = (tiles * CPU_TILE - gemm.rows) * ITEM_BYTES[gemm.format.storage]
+    trailer = 8 if gemm.format.is_quantized else 0
+    return gemm.columns * (padding + tiles * (8 + trailer)) + 4 * gemm.rows
+
+
+def _int4pack_extra_bytes(gemm: Gemm) -> int:
+    """A second copy, with a scale and an offset for each group. Long steps use the stored one."""
+    return gemm.rows * (gemm.columns // 2 + 4 * gemm.columns // gemm.group_size)
+
+
+_TRITON_W8A8 = LinearKernel(
+    name="matmul_w8a8",
+    bind="matmul_triton:bind_w8a8",
+    tilings="tilings:for_w8a8",
+    kind="w8a8",
+    elements=("int8",),
+    dtypes=_HALVES,
+    capabilities=((8, 0), _NEWEST_GPU),
+    accepts=lambda gemm: _is_w8a8(gemm) and gemm.block_k >= 32,
+    max_tokens=MAX_TUNED_TOKENS,
+    preferred_tokens=128,
+    step_bytes=_split_k_bytes,
+)
+_CUBLAS_FP8 = LinearKernel(
+    name="cublas_fp8",
+    bind="cublas:bind_fp8",
+    kind="w8a8",
+    elements=("fp8",),
+    dtypes=("float16",),
+    capabilities=(FP8_CAPABILITY, _NEWEST_GPU),
+    accepts=_suits_cublas_w8a8,
+    step_bytes=_wide_product_bytes,
+)
+
+KERNELS = (
+    LinearKernel(
+        name="matvec",
+        bind="matvec_triton:bind",
+        tilings="tilings:for_matvec",
+        kind="matvec",
+        elements=(*_FLOATS, *_QUANTIZED),
+        accepts=lambda gemm: gemm.format.element != "int4" or gemm.is_repacked_on_gpu,
+        max_tokens=1,
+        step_bytes=_matvec_bytes,
+    ),
+    _TRITON_W8A8,
+    replace(_TRITON_W8A8, elements=("fp8",), capabilities=(FP8_CAPABILITY, _NEWEST_GPU)),
+    LinearKernel(
+        name="cublas_int8",
+        bind="cublas:bind_int8",
+        kind="w8a8",
+        elements=("int8",),
+        capabilities=((7, 5), _NEWEST_GPU),
+        accepts=_suits_cublas_w8a8,
+        min_tokens=17,  # as torch._int_mm demands
+        step_bytes=_wide_product_bytes,
+    ),
+    LinearKernel(
+        name="cublas_fp8_rowwise",
+        bind="cublas:bind_fp8_rowwise",
+        kind="w8a8",
+        elements=("fp8",),
+        dtypes=("bfloat16",),
+        capabilities=((9, 0), _NEWEST_GPU),  # on 8.9, torch 2.11's ignores the current stream
+        accepts=_suits_cublas_w8a8,
+        step_bytes=_scaled_product_bytes,
+    ),
+    _CUBLAS_FP8,
+    replace(_CUBLAS_FP8, dtypes=("bfloat16",), capabilities=(FP8_CAPABILITY, FP8_CAPABILITY)),
+    LinearKernel(name="cublas", bind="cublas:bind", elements=_FLOATS, step_bytes=_cublas_bytes),
+    LinearKernel(
+        name="matmul",
+        bind="matmul_triton:bind",
+        tilings="tilings:for_matmul",
+        elements=(*_HALVES, *_QUANTIZED),
+        dtypes=_HALVES,
+        capabilities=((7, 5), _NEWEST_GPU),
+        accepts=lambda gemm: gemm.block_k >= (64 if gemm.format.element == "int4" else 32),
+        max_tokens=MAX_TUNED_TOKENS,
+        step_bytes=_split_k_bytes,
+    ),
+    LinearKernel(
+        name="cublas_dequantized", bind="cublas:bind", elements=_QUANTIZED, step_bytes=_cublas_bytes
+    ),
+    LinearKernel(
+        name="embedding_bag",
+        bind="linear_cpu:bind_embedding_bag",
+        elements=(*_FLOATS, "int8"),
+        capabilities=None,
+        accepts=lambda gemm: gemm.group_size == gemm.columns and not gemm.format.zero_point,
+        step_bytes=_cpu_bytes,
+        extra_bytes=_bag_extra_bytes,
+    ),
+    LinearKernel(
+        name="int4pack",
+        bind="linear_cpu:bind_int4pack",
+        elements=("int4",),
+        dtypes=("bfloat16",),  # the operator is vectorised for no other
+        capabilities=None,
+        accepts=lambda gemm: (
+            gemm.group_size in (32, 64, 128, 256)
+            and gemm.rows % 16 == 0
+            and not gemm.format.zero_point
+        ),
+        step_bytes=_cpu_bytes,
+        extra_bytes=_int4pack_extra_bytes,
+    ),
+    LinearKernel(
+        name="dequantized",
+        bind="linear_cpu:bind_as_stored",
+        elements=(*_FLOATS, *_QUANTIZED),
+        capabilities=None,
+        step_bytes=_cpu_bytes,
+    ),
+)
+"""In order of preference."""
