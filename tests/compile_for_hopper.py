@@ -26,6 +26,7 @@ class Hopper:
 driver.set_active(Hopper())
 JITFunction.run = compile_only
 launch.capability = lambda: (9, 0)
+torch._scaled_mm = lambda x, weight, *_, out_dtype, **__: x.to(out_dtype) @ weight.to(out_dtype)
 for kind, group in [("int8 rounds", 0), ("int4 zeros", 128), ("fp8", 0)]:
     layer = cases.random_layer(kind, group, torch.bfloat16, "cpu", **cases.FORMS["gated"])
     for tokens in (1, 5, 300):

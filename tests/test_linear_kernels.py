@@ -1,32 +1,54 @@
-"""Each Triton kernel against its plain definition: on the GPU, or else in Triton's interpreter."""
+"""The linear kernels against a float64 product. Without a GPU, Triton's run in its interpreter."""
 
 import os
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from kernel_checks import DEVICE, HALF, ROUNDING, TOLERANCE, error
 
+from shardwright.backends.pytorch import TUNING
+from shardwright.formats.dequantize import dequantize
 from shardwright.formats.weights import WeightFormat
-from shardwright.kernels import linear, linear_cpu, linear_gpu, sampling
-from shardwright.kernels.operands import Linear, Norm
+from shardwright.kernels import (
+    launch,
+    linear,
+    linear_cpu,
+    linear_gpu,
+    registry,
+    rowwise_triton,
+    sampling,
+)
+from shardwright.kernels.operands import Gemm, Linear, Norm
 from shardwright.kernels.suite import triton_kernels
+from shardwright.system import files
+from shardwright.system.errors import ShardwrightError
 
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 FORMS = {
     "bare": {},
     "gated": {"norm": "rms", "activation": "silu", "gated": True, "bias": True},
     "layer-norm": {"norm": "layer", "activation": "gelu_tanh", "bias": True},
     "gelu": {"activation": "gelu"},
+    "unit-offset": {"norm": "unit-offset"},
 }
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def random_norm(kind, columns, dtype, device):
+    weight = torch.randn(columns) * 0.2 + (0 if kind == "unit-offset" else 1)
+    bias = torch.randn(columns).to(device, dtype) if kind == "layer" else None
+    return Norm(weight.to(device, dtype), bias, 1e-5, unit_offset=kind == "unit-offset")
 
 
 def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, columns=384, **form):
@@ -47,9 +69,7 @@ def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, col
         rows, columns // (group or columns), std=0.02 / reach, mean=0.1 / reach
     )
     if norm:
-        norm = Norm(
-            normal(columns, std=0.2, mean=1), normal(columns) if norm == "layer" else None, 1e-5
-        )
+        norm = random_norm(norm, columns, dtype, device)
     if "zeros" in extras:
         form["zero"] = torch.randint(-8, 8, scale.shape).to(scale)
     name = str(dtype).removeprefix("torch.")
@@ -62,12 +82,42 @@ def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, col
     return Linear(weight.to(device), stored, scale, normal(rows) if bias else None, norm, **form)
 
 
+def as_numpy(tensor):
+    if tensor is None:
+        return None
+    bits = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}
+    return tensor.cpu().view(bits.get(tensor.dtype, tensor.dtype)).numpy()
+
+
+def exact_norm(x, norm):
+    x = x.double()
+    if norm is None:
+        return x
+    weight = norm.weight.double() + (1 if norm.unit_offset else 0)
+    if norm.bias is None:
+        return F.rms_norm(x, x.shape[1:], weight, norm.eps)
+    return F.layer_norm(x, x.shape[1:], weight, norm.bias.double(), norm.eps)
+
+
+def exact_linear(x, residual, layer):
+    weight = dequantize(layer.format, *map(as_numpy, (layer.weight, layer.scale, layer.zero)))
+    y = exact_norm(x, layer.norm) @ torch.from_numpy(weight).to(x.device, torch.float64).T
+    if layer.bias is not None:
+        y += layer.bias
+    if layer.gated:
+        gate, up = y.chunk(2, 1)
+        y = ACTIVATIONS[layer.activation](gate) * up
+    elif layer.activation:
+        y = ACTIVATIONS[layer.activation](y)
+    return y if residual is None else y + residual
+
+
 def check_linear(bind, layer, tokens, dtype, device, tolerance, uses=1):
-    x = torch.randn(tokens, 384).to(device, dtype)
+    x = torch.randn(tokens, layer.gemm.columns).to(device, dtype)
     residual = (
         None if layer.activation else torch.randn(tokens, len(layer.weight)).to(device, dtype)
     )
-    bound, wanted = bind(layer), linear.linear(x, residual, layer)
+    bound, wanted = bind(layer), exact_linear(x, residual, layer)
     for _ in range(uses):
         assert error(bound(x, residual), wanted) < tolerance
 
@@ -92,7 +142,13 @@ FORMATS = [
 @pytest.mark.parametrize(("kind", "group"), FORMATS)
 @pytest.mark.parametrize(
     ("form", "dtype"),
-    [("bare", HALF), ("gated", HALF), ("layer-norm", torch.float16), ("gelu", torch.float32)],
+    [
+        ("bare", HALF),
+        ("gated", HALF),
+        ("layer-norm", torch.float16),
+        ("gelu", torch.float32),
+        ("unit-offset", HALF),
+    ],
 )
 def test_linear_on_triton(kind, group, form, dtype, tokens):
     if tokens == 260 and DEVICE.type == "cpu" and form != "bare":
@@ -104,12 +160,72 @@ def test_linear_on_triton(kind, group, form, dtype, tokens):
 
 @pytest.mark.parametrize("size", [1, 16, 128])
 @pytest.mark.parametrize(("kind", "group"), [("float", 0), ("int4", 64), ("fp8", 0)])
-def test_every_way_that_tuning_may_choose(kind, group, size):
+def test_every_config_that_tuning_may_choose(kind, group, size):
     layer = random_layer(kind, group, HALF, DEVICE, **FORMS["gated"])
-    arranged, tolerance = linear_gpu.arranged(layer), ROUNDING.get(kind, TOLERANCE[HALF])
-    for way in linear_gpu.ways(arranged, size):
-        bind = partial(linear_gpu.bind, tuning={linear_gpu.form(arranged, size): way})
+    tolerance = ROUNDING.get(kind, TOLERANCE[HALF])
+    for config in linear_gpu.configs(layer.gemm, size):
+        bind = partial(linear_gpu.bind, tuning={linear_gpu.tuning_key(layer, size): config})
         check_linear(bind, layer, size // 2 + 1, HALF, DEVICE, tolerance)
+
+
+def test_tuning_of_another_version_is_ignored(tmp_path):
+    layer = random_layer("int4", 128, HALF, DEVICE)
+    stale = {
+        "int16 96x384/128 16": ["vendor", []],
+        linear_gpu.tuning_key(layer, 16): ["matmul", [16, 64, 2, 4]],
+    }
+    files.write_json(tmp_path / TUNING, stale)
+    tuning = files.read_json(tmp_path / TUNING, dict[str, linear_gpu.KernelConfig])
+    check_linear(partial(linear_gpu.bind, tuning=tuning), layer, 5, HALF, DEVICE, TOLERANCE[HALF])
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 260])
+def test_fp8_is_weight_only_on_a_card_without_it(tokens, monkeypatch):
+    monkeypatch.setattr(launch, "capability", lambda: (8, 0))
+    layer = random_layer("fp8", 0, HALF, DEVICE)
+    check_linear(linear_gpu.bind, layer, tokens, HALF, DEVICE, TOLERANCE[HALF])
+
+
+@pytest.mark.parametrize("kind", [None, "rms", "layer", "unit-offset"])
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize("add_norm", [linear.add_norm, rowwise_triton.add_norm])
+def test_add_norm(add_norm, dtype, kind):
+    x, residual = torch.randn(3, 200).to(DEVICE, dtype), torch.randn(3, 200).to(DEVICE, HALF)
+    norm = kind and random_norm(kind, 200, HALF, DEVICE)
+    total = add_norm(x, norm, residual)
+    assert total.dtype == HALF
+    assert error(total, residual + exact_norm(x, norm)) < TOLERANCE[HALF]
+
+
+def test_a_unit_offset_is_added_in_float32():
+    """In float16, 1 + 2**-11 is 1."""
+    x = torch.ones(1, 64, device=DEVICE)
+    norm = Norm(torch.full_like(x[0], 2**-11, dtype=torch.float16), None, 0.0, unit_offset=True)
+    for normed in (linear.normalize(x, norm), rowwise_triton.norm_quant(x, norm)[0]):
+        assert error(normed, x + 2**-11) < 1e-6
+
+
+@pytest.mark.parametrize("capability", [None, (7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)])
+def test_every_format_has_kernels(capability):
+    for kind, group in FORMATS:
+        for dtype in TOLERANCE:
+            gemm = random_layer(kind, group, dtype, "cpu", rows=16).gemm
+            for tokens in (*linear_gpu.TOKEN_BUCKETS, 4096):
+                for kernel in registry.linear_kernels(gemm, capability, tokens):
+                    assert callable(registry.load(kernel.bind))
+                    assert kernel.step_bytes(gemm, tokens) >= tokens * 16 * dtype.itemsize
+
+
+def test_what_cannot_run_is_refused_with_what_would():
+    gemm = Gemm(WeightFormat("int4", 128, "float16"), "float16", rows=64, columns=256)
+    with pytest.raises(ShardwrightError, match=r"capability 6\.1.*capability 7\.0 or more"):
+        registry.check_linear(gemm, (6, 1))
+    with pytest.raises(ShardwrightError, match="They run with dtype=float16"):
+        registry.check_linear(replace(gemm, dtype="bfloat16"), (9, 0))
+    with pytest.raises(ShardwrightError, match=r"capability 8\.9.*kv_dtype=int8"):
+        registry.check_kv_dtype("fp8", (8, 6))
+    registry.check_kv_dtype("fp8", (8, 9))
+    registry.check_kv_dtype("int8", (7, 5))
 
 
 def test_offsets_past_2_to_the_31():
@@ -132,12 +248,13 @@ def test_offsets_past_2_to_the_31():
 @pytest.mark.parametrize("tokens", [1, 5, 40])
 @pytest.mark.parametrize("dtype", list(TOLERANCE))
 def test_linear_on_the_cpu_kernels(kind, group, tokens, dtype):
-    for rows, form in ((1104, "gated"), (2880, "bare"), (7, "layer-norm")):
+    for rows, form in ((1104, "gated"), (2880, "bare"), (7, "layer-norm"), (16, "unit-offset")):
         layer = random_layer(kind, group, dtype, "cpu", rows=rows, **FORMS[form])
-        check_linear(linear_cpu.bind, layer, tokens, dtype, "cpu", TOLERANCE[dtype], uses=3)
+        tolerance = ROUNDING.get(kind, TOLERANCE[dtype])
+        check_linear(linear_cpu.bind, layer, tokens, dtype, "cpu", tolerance, uses=3)
 
 
-def test_a_weight_that_is_laid_out_anew_is_not_held_twice():
+def test_a_repacked_weight_is_not_held_twice():
     layer = random_layer("int8", 0, torch.bfloat16, "cpu")
     bound, stored = linear_cpu.bind(layer), weakref.ref(layer.weight)
     del layer
@@ -148,8 +265,8 @@ def test_a_weight_that_is_laid_out_anew_is_not_held_twice():
 
 @pytest.mark.parametrize("dtype", list(TOLERANCE))
 def test_the_norm_of_one_token(dtype):
-    x, norm = (torch.randn(2, 384) * 300).to(dtype), Norm(torch.randn(384).to(dtype), None, 1e-5)
-    assert error(linear.normalize(x[:1], norm), linear.normalize(x, norm)[:1]) < TOLERANCE[dtype]
+    x, norm = (torch.randn(1, 384) * 300).to(dtype), Norm(torch.randn(384).to(dtype), None, 1e-5)
+    assert error(linear.normalize(x, norm), exact_norm(x, norm)) < TOLERANCE[dtype]
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile them")
