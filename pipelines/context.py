@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from shardwright.pipelines.dependencies import Dependencies
 from shardwright.pipelines.job import Job, Status
 from shardwright.pipelines.staging import FinishedRank
 from shardwright.system import files, resources
@@ -19,7 +20,7 @@ _REPORT_SECONDS = 0.2
 class Context:
     """The first argument of a stage's function."""
 
-    def __init__(self, job: Job, rank: int) -> None:
+    def __init__(self, job: Job, rank: int, imported: dict[str, str]) -> None:
         self.inputs = job.inputs
         """The artifacts of the stages in `needs`, by name."""
         self.rank = rank
@@ -33,7 +34,7 @@ class Context:
         """This process's share of the host budget, in bytes."""
         self._job = job
         self._status = Status(pid=os.getpid())
-        self._watched: dict[str, str] = {}
+        self._dependencies = Dependencies(imports=imported)
         self._lock = threading.RLock()
         self._reported = 0.0
         self.output.mkdir(exist_ok=True)
@@ -53,7 +54,8 @@ class Context:
 
     def watch(self, paths: Iterable[Path]) -> None:
         """Declare files outside the store: a change to one makes this artifact stale."""
-        self._watched |= {os.path.abspath(path): files.stamp(path) for path in paths}
+        for path in paths:
+            self._dependencies.watched[os.path.abspath(path)] = files.stamp(path)
 
     def write_files(
         self, writers: Mapping[str, Callable[[Path], Any]], at_once: int = 1
@@ -67,7 +69,8 @@ class Context:
             if kept := self._job.staging.finished_file(self._stored_name(name)):
                 return kept.result
             result = writers[name](self.output / name)
-            self._job.staging.finish_file(self._stored_name(name), result)
+            self._dependencies.save(self._job.staging)
+            self._job.staging.finish_file(self._stored_name(name), self._job.secrets.redact(result))
             return result
 
         with ThreadPoolExecutor(at_once) as pool:
@@ -81,14 +84,17 @@ class Context:
             files.write_json(self._job.status_file(self.rank), self._status)
 
     def finish(self, metrics: dict[str, Any]) -> None:
-        draft = self._job.staging
+        staging = self._job.staging
+        self._dependencies.save(staging)
         names = [self._stored_name(name) for name in files.files_under(self.output)]
         for name in names:
-            kept = draft.finished_file(name)
-            if not (kept and kept.record.matches(draft.files / name)):
-                draft.finish_file(name)
-        draft.finish_rank(self.rank, FinishedRank(names, metrics, self._watched))
-        self._status.progress, self._status.finished = 1.0, True
+            kept = staging.finished_file(name)
+            if not (kept and kept.record.matches(staging.files / name)):
+                staging.finish_file(name)
+        metrics = self._job.secrets.redact(metrics)
+        staging.finish_rank(self.rank, FinishedRank(names, metrics, self._dependencies.watched))
+        self._status.progress = 1.0
+        self._status.finished = True
         self.report()
 
     def _stored_name(self, name: str) -> str:

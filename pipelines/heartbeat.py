@@ -1,4 +1,4 @@
-"""The signs of life of a stage that computes without reporting progress."""
+"""The heartbeat of a stage that computes without reporting progress."""
 
 import contextlib
 import os
@@ -10,21 +10,22 @@ import psutil
 
 from shardwright.system import processes
 
-_LONGEST_PAUSE = 5.0
+_MAX_INTERVAL_SECONDS = 5.0
 _BUSY_SHARE = 0.02  # of one core: more than a process uses while it only polls
 
 
 @contextlib.contextmanager
 def while_busy(report: Callable[[], None], timeout: float | None) -> Iterator[None]:
     """Call `report` now and then, as long as this process or its children use the processor."""
-    pause, ended = min(_LONGEST_PAUSE, (timeout or float("inf")) / 4), threading.Event()
+    interval = min(_MAX_INTERVAL_SECONDS, timeout / 4) if timeout else _MAX_INTERVAL_SECONDS
+    ended = threading.Event()
 
     def beat() -> None:
         before = time.process_time()
-        while not ended.wait(pause):
-            now = _tree_seconds() - time.thread_time()
-            if abs(now - before) > _BUSY_SHARE * pause + 2 / os.sysconf("SC_CLK_TCK"):
-                with contextlib.suppress(OSError):  # on a full disk, the stage's own error counts
+        while not ended.wait(interval):
+            now = _tree_cpu_seconds() - time.thread_time()
+            if abs(now - before) > _BUSY_SHARE * interval + 2 / os.sysconf("SC_CLK_TCK"):
+                with contextlib.suppress(OSError):  # a full disk is for the stage to report
                     report()
             before = now
 
@@ -37,7 +38,7 @@ def while_busy(report: Callable[[], None], timeout: float | None) -> Iterator[No
         thread.join()
 
 
-def _tree_seconds() -> float:
+def _tree_cpu_seconds() -> float:
     total = 0.0
     for member in processes.tree(os.getpid()):
         with contextlib.suppress(psutil.NoSuchProcess):

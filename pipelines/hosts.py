@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwright.pipelines.graph import Survey
-from shardwright.pipelines.launchers import HERE
+from shardwright.pipelines.launchers import LOCAL_HOST
 from shardwright.system import files, locks, resources
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.resources import format_size
@@ -29,7 +29,7 @@ class Host:
 
 
 def this_host(memory: int) -> Host:
-    return Host(HERE, platform.node(), memory, resources.cores())
+    return Host(LOCAL_HOST, platform.node(), memory, resources.cores())
 
 
 def place(hosts: Sequence[Host], ranks: int, survey: Survey) -> dict[Host, int]:
@@ -66,5 +66,5 @@ def _room(host: Host, ranks: int, survey: Survey) -> int:
     limits = [ranks, host.slots, survey.most_at_once]
     if survey.rank_bytes:
         limits += [host.cores, host.memory // survey.rank_bytes]
-    least = int(host.name == HERE)  # the plan has checked this host, and there is no other
+    least = int(host.name == LOCAL_HOST)  # the plan has checked this host, and there is no other
     return max(least, min(limit for limit in limits if limit is not None))

@@ -13,14 +13,14 @@ from shardwright.system import cleanup, files, mpi
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.processes import IDLE_SECONDS, Command
 
-HERE = ""
-"""In place of a host's name: this host, with nothing in between."""
+LOCAL_HOST = ""
+"""In place of a host's name: this host, reached without ssh or srun."""
 
 _MAX_HOSTFILE_BYTES = 1 << 20
 _HOSTFILE_LINE = re.compile(
     r"(\w[\w.@-]*)(?:(?::|\s+slots=)([1-9]\d{0,5}))?(?:\s+max[-_]slots=\d+)?", re.ASCII
 )
-# What an allocation says of its own tasks, and srun would apply to ours.
+# These describe the allocation's own tasks, and srun would apply them to ours.
 _ALLOCATION_SHAPE = (
     "SLURM_NTASKS",
     "SLURM_NPROCS",
@@ -30,7 +30,7 @@ _ALLOCATION_SHAPE = (
     "SLURM_NNODES",
     "SLURM_JOB_NUM_NODES",
 )
-_SLURM_GRACE = 10
+_SLURM_GRACE_SECONDS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +49,11 @@ class Launcher:
         return False
 
     def hosts(self) -> dict[str, int | None]:
-        """Each with the most ranks that it may run, if that is stated."""
+        """Each host's slots: the most ranks that it may run at once, if that is stated."""
         raise NotImplementedError
 
-    def numbering(self, copies: Mapping[str, int]) -> str | None:
-        """The environment variable that numbers such a job's processes. Without one, MPI does."""
+    def rank_variable(self, copies: Mapping[str, int]) -> str | None:
+        """The environment variable that holds each process's index. None if MPI gives it."""
         return None
 
     def spread(self, command: Command, copies: Mapping[str, int]) -> Command:
@@ -62,14 +62,14 @@ class Launcher:
 
     @contextmanager
     def wrap(self, command: Command, copies: Mapping[str, int]) -> Iterator[Command]:
-        """The same for any hosts, this one included. The result is good inside the block."""
-        if HERE not in copies:
+        """Like `spread`, but also for LOCAL_HOST. The command is valid inside the block."""
+        if LOCAL_HOST not in copies:
             yield self.spread(command, copies)
-        elif copies[HERE] == 1:
+        elif copies[LOCAL_HOST] == 1:
             yield command
         else:
             with cleanup.private_folder() as folder:
-                yield mpi.launch(command, copies[HERE], folder)
+                yield mpi.launch(command, copies[LOCAL_HOST], folder)
 
 
 class Serial(Launcher):
@@ -105,8 +105,8 @@ class Slurm(Launcher):
     def has_hosts(self) -> bool:
         return True
 
-    def numbering(self, copies: Mapping[str, int]) -> str | None:
-        return None if HERE in copies else "SLURM_PROCID"
+    def rank_variable(self, copies: Mapping[str, int]) -> str | None:
+        return None if LOCAL_HOST in copies else "SLURM_PROCID"
 
     def hosts(self) -> dict[str, int | None]:
         nodes = os.environ.get("SLURM_JOB_NODELIST")
@@ -132,7 +132,7 @@ class Slurm(Launcher):
         srun += ["--distribution=arbitrary", "--overlap", "--overcommit", "--whole"]
         srun += ["--cpu-bind=none", "--mpi=none", "--export=ALL", "--kill-on-bad-exit", "--wait=0"]
         arguments = [*srun, *map(str, self.options), *command.arguments]
-        return Command(arguments, command.environment, _SLURM_GRACE)
+        return Command(arguments, command.environment, _SLURM_GRACE_SECONDS)
 
 
 def read_hostfile(path: Path) -> dict[str, int | None]:
@@ -145,7 +145,8 @@ def read_hostfile(path: Path) -> dict[str, int | None]:
             raise ShardwrightError(
                 f"{path}, line {number}: write HOST, HOST:N or HOST slots=N, not {entry[:80]!r}."
             )
-        name, slots = match[1], int(match[2]) if match[2] else None
+        name = match[1]
+        slots = int(match[2]) if match[2] else None
         hosts[name] = (hosts[name] or 1) + (slots or 1) if name in hosts else slots
     if not hosts:
         raise ShardwrightError(f"{path} names no host. Write one on each line.")

@@ -1,9 +1,7 @@
 """Running a job's processes while watching their memory and showing their progress."""
 
 import contextlib
-import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,10 +13,10 @@ from tqdm import tqdm
 
 from shardwright.pipelines import failures
 from shardwright.pipelines.job import Job, Status
-from shardwright.pipelines.launchers import HERE
-from shardwright.system import files, mpi, processes
+from shardwright.pipelines.launchers import LOCAL_HOST
+from shardwright.system import files, processes
 from shardwright.system.errors import ShardwrightError
-from shardwright.system.processes import Command
+from shardwright.system.processes import Command, SupervisedProcess
 
 _SAMPLE_SECONDS = 0.1
 _TIMELINE_POINTS = 200
@@ -35,63 +33,54 @@ class Outcome:
 
 
 def supervise(job: Job, command: Command, log: Path) -> Outcome:
-    watch = _Watch(job)
-    with processes.running(command, log) as process:
-        watch.follow(process)
-    outcome, statuses = watch.outcome, _statuses(job)
-    for sizes in _own_peaks(job, statuses):
-        watch.note(sizes)
-    outcome.timeline = _thinned(outcome.timeline)
-    files.flush(job.staging.journal)  # opening it ends a network file system's stale view of it
-    if not outcome.error and (
-        (process.returncode and not watch.only_launcher_left)
-        or not all(map(job.staging.finished_rank, job.pending))
+    monitor = _Monitor(job)
+    with (
+        log.open("ab", buffering=0) as output,
+        SupervisedProcess(command, log=output, secrets=job.secrets) as process,
     ):
-        evidence = failures.Evidence(
-            process.returncode, log, statuses, watch.peaks, outcome.peak_rss_bytes
-        )
+        monitor.follow(process)
+        cause = process.stop()
+    outcome = monitor.outcome
+    statuses = _statuses(job)
+    for sizes in _reported_peaks(job, statuses):
+        monitor.note(sizes)
+    outcome.timeline = _downsampled(outcome.timeline)
+    files.flush(job.staging.journal)  # opening it ends a network file system's stale view of it
+    succeeded = cause.status == 0 and all(map(job.staging.finished_rank, job.pending))
+    if not (succeeded or outcome.error):
+        evidence = failures.Evidence(cause, statuses, monitor.peaks, outcome.peak_rss_bytes)
         outcome.error = failures.explain(job, evidence)
     return outcome
 
 
-class _Watch:
+class _Monitor:
     def __init__(self, job: Job) -> None:
         self.outcome = Outcome()
         self.peaks: dict[int, int] = {}
-        self.only_launcher_left = False
-        self._job, self._started = job, time.monotonic()
+        self._job = job
+        self._started = time.monotonic()
         self._statuses: dict[int, Status] = {}
-        self._heard = [self._started] * job.workers
+        self._last_heartbeat = [self._started] * job.workers
 
-    def follow(self, process: subprocess.Popen[bytes]) -> None:
-        """Return when the process has ended, or when it should."""
-        waiter = threading.Thread(target=process.wait, daemon=True)  # wakes us with no delay
-        waiter.start()
+    def follow(self, process: SupervisedProcess) -> None:
+        """Return when the process has ended, a rank has failed, or a timeout has passed."""
+        finished = False
         with _bar(self._job) as bar:
-            waiter.join(_SAMPLE_SECONDS)
-            while waiter.is_alive() and not (self._has_failed() or self._is_over(process.pid)):
+            while not (process.wait(_SAMPLE_SECONDS, ranks_finished=finished) or self._failed()):
                 self._sample(process.pid)
-                self._listen()
+                self._read_statuses()
                 self.outcome.error = self._timeout()
                 bar.update(sum(min(one.progress, 1) for one in self._statuses.values()) - bar.n)
-                waiter.join(_SAMPLE_SECONDS)
+                finished = not failures.current_ranks(self._job, self._statuses)
 
     def note(self, sizes: list[int]) -> None:
         outcome = self.outcome
         outcome.peak_rss_bytes = max(outcome.peak_rss_bytes, sum(sizes))
         outcome.peak_process_rss_bytes = max([outcome.peak_process_rss_bytes, *sizes])
 
-    def _has_failed(self) -> bool:
+    def _failed(self) -> bool:
         """A launcher does not always end the others when a rank on another host gives up."""
         return bool(self.outcome.error or any(one.error for one in self._statuses.values()))
-
-    def _is_over(self, pid: int) -> bool:
-        job = self._job
-        if job.workers > 1 and set(job.hosts) == {HERE}:
-            self.only_launcher_left = not failures.working(job, self._statuses) and (
-                mpi.ranks_have_left(pid)
-            )
-        return self.only_launcher_left
 
     def _sample(self, pid: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -101,34 +90,36 @@ class _Watch:
             moment = round(time.monotonic() - self._started, 2)
             self.outcome.timeline.append((moment, sum(sizes.values())))
 
-    def _listen(self) -> None:
+    def _read_statuses(self) -> None:
         for rank, status in _statuses(self._job).items():
             if status != self._statuses.get(rank):
                 self._statuses[rank] = status
-                self._heard[self._job.worker_of(rank)] = time.monotonic()
+                self._last_heartbeat[self._job.worker_of(rank)] = time.monotonic()
 
     def _timeout(self) -> str | None:
-        job, now = self._job, time.monotonic()
-        working = failures.working(job, self._statuses)
+        job = self._job
+        now = time.monotonic()
+        working = failures.current_ranks(job, self._statuses)
         if job.stage_timeout and now - self._started > job.stage_timeout:
-            return failures.overdue(job, working)
+            return failures.stage_timeout(job, working)
         if not job.idle_timeout:
             return None
-        silent = [r for r in working if now - self._heard[job.worker_of(r)] > job.idle_timeout]
-        if silent or now - max(self._heard) > job.idle_timeout:  # or all done, and none leaves
-            return failures.idle(job, silent)
+        quiet = [now - heard > job.idle_timeout for heard in self._last_heartbeat]
+        silent = [rank for rank in working if quiet[job.worker_of(rank)]]
+        if silent or all(quiet):  # all ranks may have finished, and then hang as they exit
+            return failures.idle_timeout(job, silent)
         return None
 
 
-def _own_peaks(job: Job, statuses: dict[int, Status]) -> Iterator[list[int]]:
-    """What the processes report, host by host. On this one, their sum has been sampled."""
-    peaks = [
-        max((statuses[rank].peak_rss_bytes for rank in job.share(n) if rank in statuses), default=0)
-        for n in range(job.workers)
-    ]
+def _reported_peaks(job: Job, statuses: dict[int, Status]) -> Iterator[list[int]]:
+    """Each process's own peak RSS, by host. For this host, whose sum we sample, the largest."""
+    peaks = [0] * job.workers
+    for rank, status in statuses.items():
+        worker = job.worker_of(rank)
+        peaks[worker] = max(peaks[worker], status.peak_rss_bytes)
     for host in set(job.hosts):
         sizes = [peak for peak, own in zip(peaks, job.hosts, strict=True) if own == host]
-        yield [max(sizes)] if host == HERE else sizes
+        yield [max(sizes)] if host == LOCAL_HOST else sizes
 
 
 def _bar(job: Job) -> "tqdm[NoReturn]":
@@ -145,7 +136,7 @@ def _bar(job: Job) -> "tqdm[NoReturn]":
     )
 
 
-def _thinned(samples: list[tuple[float, int]]) -> list[tuple[float, int]]:
+def _downsampled(samples: list[tuple[float, int]]) -> list[tuple[float, int]]:
     """The highest sample of each stretch, so that no peak is lost."""
     stride = len(samples) // _TIMELINE_POINTS + 1
     stretches = (samples[start : start + stride] for start in range(0, len(samples), stride))

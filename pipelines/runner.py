@@ -1,7 +1,9 @@
 """Running a pipeline: each stage is found in the store, or run in processes of its own."""
 
+import json
 import logging
 import time
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Set
@@ -9,15 +11,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardwright.pipelines import hosts, targets
+from shardwright.pipelines import dependencies, host_probe, hosts, imports, monitor, targets
+from shardwright.pipelines.dependencies import Dependencies
 from shardwright.pipelines.graph import Stage, Survey
 from shardwright.pipelines.hosts import Host
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.launchers import Launcher
 from shardwright.pipelines.records import RunRecord, StageRecord
-from shardwright.pipelines.store import Artifact, Slot, locked
+from shardwright.pipelines.staging import StagingDir
+from shardwright.pipelines.store import Artifact, ArtifactDir, Pins, locked
 from shardwright.system import cleanup, files, locks
 from shardwright.system.errors import ShardwrightError, describe
+from shardwright.system.redaction import Secrets
 
 log = logging.getLogger(__name__)
 
@@ -38,23 +43,29 @@ class Runner:
     """Folders that may hold the modules of a user's stages."""
     before_work: Callable[[list[str]], None] = lambda remaining: None
     """Called once, with the stages still to do, if one of them is not cached. It may refuse."""
+    secrets: Secrets = field(default_factory=Secrets.from_environment)
+    """Redacted from the stages' logs, errors and metrics."""
     artifacts: dict[str, Artifact] = field(default_factory=dict, init=False)
     _working: bool = field(default=False, init=False)
     _mpi_works: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
+        self.pins = Pins(self.store, self.stages)
         self._claims = ExitStack()
         self.close = weakref.finalize(self, self._claims.close)
-        """Let go of `artifacts`. Until then `store prune` leaves them alone."""
+        """Release `artifacts`. Until then `store prune` leaves them alone."""
 
     def run(self) -> None:
         """Fill in `artifacts` and `record`. A stage that fails ends the run with its error."""
-        recipes = {name: self._recipe(stage) for name, stage in self.stages.items()}
+        for stage in self.stages.values():
+            # Refuse a missing module or file before any stage runs.
+            self._own_key(stage)
+            _file_digests(stage)
         for name, stage in self.stages.items():
             started = time.perf_counter()
             entry = self.record.stages[name] = StageRecord("failed", needs=stage.needs)
             try:
-                self._settle(stage, recipes[name], entry)
+                self._find_or_make(stage, entry)
             except BaseException as error:
                 entry.reason = describe(error)
                 for later in self._remaining():
@@ -77,39 +88,67 @@ class Runner:
 
     def prove_local_mpi(self) -> None:
         """Refuse now if this host cannot run an MPI job."""
-        from shardwright.pipelines import host_probe
-
         if not self._mpi_works:
-            host_probe.rehearse(self.launcher)
+            host_probe.check_local_mpi(self.launcher)
             self._mpi_works = True
 
-    def _recipe(self, stage: Stage) -> object:
-        """The part of a stage's key that is known, and checked, before any stage runs."""
-        code = stage.version or files.file_digest(targets.source_of(stage.target, self.search))
-        contents = [files.file_digest(Path(file)) for file in stage.files]
-        return [stage.target, code, stage.settings, stage.ranks, contents]
+    def _own_key(self, stage: Stage) -> object:
+        """The part of a stage's key that does not depend on other stages."""
+        code: object = stage.version
+        if not stage.version:
+            code = [files.file_digest(targets.source_of(stage.target, self.search)), stage.survey]
+        # As the stage gets them. value_digest alone would not tell null, inf and nan apart.
+        settings = json.dumps(json.loads(json.dumps(stage.settings)), sort_keys=True)
+        return [stage.target, code, settings, stage.ranks]
 
-    def _settle(self, stage: Stage, recipe: object, entry: StageRecord) -> None:
-        survey = self._survey(stage)
+    def _find_or_make(self, stage: Stage, entry: StageRecord) -> None:
+        with imports.recording(stage, self.search) as survey_imports:
+            survey = self._survey(stage)
         if survey.skip:
-            entry.status, entry.reason = "skipped", survey.skip
+            entry.status = "skipped"
+            entry.reason = survey.skip
             return
-        key = files.value_digest([recipe, self._digests(stage), survey.identity, survey.ranks])
-        slot, forced = Slot.of(self.store, stage.name, key), stage.name in self.force
-        if not slot.path.exists():
+        # Read now, as they may have been edited while earlier stages ran.
+        contents = _file_digests(stage)
+        own_key = self._own_key(stage)
+        key = files.value_digest(
+            [own_key, list(contents.values()), self._digests(stage), survey.identity, survey.ranks]
+        )
+        directory = ArtifactDir.of(self.store, stage.name, key)
+        if not directory.path.exists():
             self._begin_work()  # before the claim, so that a refusal leaves no trace in the store
-        self._claims.enter_context(locks.held(slot.users, "waiting for prune", shared=True))
-        if artifact := None if forced else slot.find():
-            slot.tidy()
+        self._claims.enter_context(locks.held(directory.users, "waiting for prune", shared=True))
+        self.pins.add(directory)
+        if artifact := self._cached(stage, directory):
+            directory.tidy()
         else:
             self._begin_work()
-            with locked(slot.path, stage.name):
-                artifact = None if forced else slot.find()
-                artifact = artifact or self._make(stage, survey, slot, entry)
+            with locked(directory.path, stage.name):
+                if not (artifact := self._cached(stage, directory)):
+                    self._open_staging(stage, directory.staging)
+                    Dependencies(imports=survey_imports).save(directory.staging)
+                    artifact = self._make(stage, survey, directory, entry, contents)
         if entry.status != "ran":
             entry.status = "cached"
-        entry.metrics, entry.artifact, entry.digest = artifact.metrics, slot.path, artifact.digest
+        entry.metrics = artifact.metrics
+        entry.artifact = directory.path
+        entry.digest = artifact.digest
         self.artifacts[stage.name] = artifact
+
+    def _cached(self, stage: Stage, directory: ArtifactDir) -> Artifact | None:
+        if stage.name in self.force or not (artifact := directory.find()):
+            return None
+        if module := imports.first_changed(artifact.manifest.imports, stage, self.search):
+            log.debug("%s: %s has changed", stage.name, module)
+            return None
+        return artifact
+
+    def _open_staging(self, stage: Stage, staging: StagingDir) -> None:
+        """Keep an earlier attempt's finished work, unless what it was made from has changed."""
+        staging.open()  # first, as it waits for that attempt's processes to end
+        if stage.name in self.force or not dependencies.still_hold(staging, stage, self.search):
+            staging.discard()
+            staging.open()
 
     def _begin_work(self) -> None:
         if not self._working:
@@ -124,85 +163,102 @@ class Runner:
             return Survey(skip=f"{absent[0]} was skipped")
         if stage.survey is None:
             return Survey()
-        function = targets.load(stage.survey, self.search)
-        survey: Survey = function(self._inputs(stage), self.memory, **stage.settings)
+        try:
+            function = targets.load(stage.survey, self.search)
+            survey: Survey = function(self._inputs(stage), self.memory, **stage.settings)
+        except (ShardwrightError, OSError):
+            raise
+        except Exception as error:  # its message may quote a secret of the settings
+            with self._log_of(stage).open("a") as stage_log:
+                stage_log.write(self.secrets.redact(traceback.format_exc()))
+            raise self._failure(stage, self.secrets.redact(describe(error))) from None
         return survey
 
-    def _make(self, stage: Stage, survey: Survey, slot: Slot, entry: StageRecord) -> Artifact:
-        if stage.name in self.force:
-            slot.staging.discard()
-        slot.staging.open()
+    def _make(
+        self,
+        stage: Stage,
+        survey: Survey,
+        directory: ArtifactDir,
+        entry: StageRecord,
+        contents: dict[str, str],
+    ) -> Artifact:
+        staging = directory.staging
         ranks = stage.ranks or survey.ranks
-        pending = tuple(rank for rank in range(ranks or 1) if not slot.staging.finished_rank(rank))
+        pending = tuple(rank for rank in range(ranks or 1) if not staging.finished_rank(rank))
         if pending:
-            places = self._places(ranks or 1, len(pending), survey)
-            job = self._job(stage, slot, ranks, pending, places)
-            with hosts.turn(self.store, places, stage.name, survey.alone):
-                self._execute(job, entry)
-        results = [slot.staging.finished_rank(rank) for rank in range(ranks or 1)]
+            placement = self._placement(ranks or 1, len(pending), survey)
+            job = self._job(stage, staging, ranks, pending, placement)
+            with hosts.turn(self.store, placement, stage.name, survey.alone):
+                self._execute(job, entry, contents)
+        results = [staging.finished_rank(rank) for rank in range(ranks or 1)]
         finished = [result for result in results if result]
         metrics = [result.metrics for result in finished]
         watched = {path: stamp for result in finished for path, stamp in result.watched.items()}
         summary = {"ranks": metrics} if ranks else metrics[0]
-        artifact = slot.commit(summary, watched, self._digests(stage))
+        imported = dependencies.all_imports(staging)
+        artifact = directory.commit(summary, watched, self._digests(stage), imported)
         entry.status = "ran"
         return artifact
 
-    def _places(self, ranks: int, pending: int, survey: Survey) -> dict[Host, int]:
+    def _placement(self, ranks: int, pending: int, survey: Survey) -> dict[Host, int]:
         available = (self._other_hosts() if ranks > 1 else []) or [hosts.this_host(self.memory)]
         return hosts.place(available, min(pending, self.launcher.most_at_once() or pending), survey)
 
     def _other_hosts(self) -> list[Host]:
         if not self.launcher.has_hosts:
             return []
-        from shardwright.pipelines import host_probe
-
-        return host_probe.take(self.launcher, self.store, self.memory)
+        return host_probe.probe_hosts(self.launcher, self.store, self.memory)
 
     def _job(
         self,
         stage: Stage,
-        slot: Slot,
+        staging: StagingDir,
         ranks: int | None,
         pending: tuple[int, ...],
-        places: Mapping[Host, int],
+        placement: Mapping[Host, int],
     ) -> Job:
-        names = tuple(host.name for host, count in places.items() for _ in range(count))
+        names = tuple(host.name for host, count in placement.items() for _ in range(count))
         return Job(
-            stage,
-            self._inputs(stage),
-            slot.staging,
-            self.search,
-            ranks,
-            pending,
-            names,
-            threads=max(1, min(host.cores // count for host, count in places.items())),
-            memory=min(host.memory // count for host, count in places.items()),
-            number_variable=self.launcher.numbering(Counter(names)),
+            stage=stage,
+            inputs=self._inputs(stage),
+            staging=staging,
+            search=self.search,
+            ranks=ranks,
+            pending=pending,
+            hosts=names,
+            threads=max(1, min(host.cores // count for host, count in placement.items())),
+            memory=min(host.memory // count for host, count in placement.items()),
+            rank_variable=self.launcher.rank_variable(Counter(names)),
             idle_timeout=self.launcher.idle_timeout,
             stage_timeout=self.launcher.stage_timeout,
+            secrets=self.secrets,
         )
 
-    def _execute(self, job: Job, entry: StageRecord) -> None:
-        from shardwright.pipelines.monitor import supervise  # a cached run needs no tqdm
-
-        files.write_json(job.file, job)
-        stage_log, command = self.folder / f"{job.stage.name}.log", job.command()
+    def _execute(self, job: Job, entry: StageRecord, contents: dict[str, str]) -> None:
+        """`contents` has the digests of the stage's `files` that its key was made from."""
+        job.save()
         try:
-            with self.launcher.wrap(command, Counter(job.hosts)) as launch:
-                outcome = supervise(job, launch, stage_log)
+            with self.launcher.wrap(job.command(), Counter(job.hosts)) as command:
+                outcome = monitor.supervise(job, command, self._log_of(job.stage))
         finally:
             cleanup.sweep()  # of an engine that the stage had started
         entry.peak_rss_bytes = outcome.peak_rss_bytes
         entry.peak_process_rss_bytes = outcome.peak_process_rss_bytes
         entry.memory_timeline = outcome.timeline
-        for artifact in self.artifacts.values():
-            if changed := artifact.changed_source():
-                job.staging.discard()
-                raise ShardwrightError(f"{changed} changed during the run. Repeat the command.")
+        changed = [artifact.changed_source() for artifact in self.artifacts.values()]
+        changed += [path for path, _ in contents.items() - _file_digests(job.stage).items()]
+        if path := next(filter(None, changed), None):
+            job.staging.discard()
+            raise ShardwrightError(f"{path} changed during the run. Repeat the command.")
         if outcome.error:
             job.staging.tidy()
-            raise ShardwrightError(f"{job.stage.name} failed: {outcome.error}\nLog: {stage_log}")
+            raise self._failure(job.stage, outcome.error)
+
+    def _log_of(self, stage: Stage) -> Path:
+        return self.folder / f"{stage.name}.log"
+
+    def _failure(self, stage: Stage, cause: str) -> ShardwrightError:
+        return ShardwrightError(f"{stage.name} failed: {cause}\nLog: {self._log_of(stage)}")
 
     def _digests(self, stage: Stage) -> dict[str, str]:
         return {need: self.artifacts[need].digest for need in stage.needs}
@@ -212,3 +268,7 @@ class Runner:
 
     def _remaining(self) -> list[str]:
         return [name for name in self.stages if name not in self.artifacts]
+
+
+def _file_digests(stage: Stage) -> dict[str, str]:
+    return {file: files.file_digest(Path(file).expanduser()) for file in stage.files}

@@ -25,6 +25,8 @@ class ArtifactManifest:
     """Stamps of the files outside the store that this artifact stands for, by path."""
     inputs: dict[str, str] = field(default_factory=dict)
     """The digests of the artifacts that it was made from, by stage."""
+    imports: dict[str, str] = field(default_factory=dict)
+    """The digests of the modules that a user's stage imported."""
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,14 @@ class ArtifactDir:
         return None if unsound else artifact
 
     def commit(
-        self, metrics: dict[str, Any], watched: dict[str, str], inputs: dict[str, str]
+        self,
+        metrics: dict[str, Any],
+        watched: dict[str, str],
+        inputs: dict[str, str],
+        imports: dict[str, str],
     ) -> Artifact:
         draft = self.staging
-        manifest = ArtifactManifest(1, draft.finished_files(), metrics, watched, inputs)
+        manifest = ArtifactManifest(1, draft.finished_files(), metrics, watched, inputs, imports)
         files.write_manifest(draft.files / MANIFEST, manifest)
         for folder in {(draft.files / name).parent for name in [*manifest.files, MANIFEST]}:
             files.flush(folder)

@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,20 +14,25 @@ from shardwright.system.errors import ShardwrightError, suggestion
 def source_of(target: str, search: Sequence[Path]) -> Path:
     """The file that defines a target. Nothing is imported: the module may pull in torch."""
     module = target.rpartition(".")[0]
-    top, *rest = module.split(".")
+    top = module.partition(".")[0]
     spec = find_spec(top) or PathFinder.find_spec(top, [str(folder) for folder in search])
-    for part in rest:
-        if spec and spec.submodule_search_locations:
-            # A bare name keeps a namespace package from looking for its unimported parent.
-            spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
-        else:
-            spec = None
-    if spec is None or spec.origin is None:
+    if (file := module_file(module, spec)) is None:
         raise ShardwrightError(
             f"_target_ '{target}': there is no module '{module}'. Install it, or put it beside "
             "the recipe or in the working folder."
         )
-    return Path(spec.origin)
+    return file
+
+
+def module_file(module: str, top: ModuleSpec | None) -> Path | None:
+    """The file of a dotted module, given the spec of its top-level package."""
+    spec = top
+    for part in module.split(".")[1:]:
+        if not (spec and spec.submodule_search_locations):
+            return None
+        # A bare name keeps a namespace package from looking for its unimported parent.
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return Path(spec.origin) if spec and spec.origin else None
 
 
 def load(target: str, search: Sequence[Path]) -> Callable[..., Any]:

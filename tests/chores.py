@@ -1,14 +1,23 @@
 """Stages for tests of the framework, which misbehave when a file in the working folder says so."""
 
 import json
+import logging
 import os
 import platform
+import shlex
 import shutil
 import signal
 import time
 from pathlib import Path
+from urllib.parse import quote
+
+import psutil
 
 from shardwright import Survey
+
+SECRET_CORE = "s3cr3t-of-the-tests"
+SECRET = f"""{SECRET_CORE}"; a=b,'c' é\\"""
+LEAK = {"_target_": "chores.leak", "settings": {"token": "${oc.env:MY_TOKEN}"}}
 
 _BUILT_IN = ("download", "convert", "quantize", "shard", "build", "validate", "benchmark")
 
@@ -43,6 +52,32 @@ def work(context, name="work", rank_bytes=0):
     while told("hold"):
         time.sleep(0.05)
     return {"host": platform.node(), "pid": os.getpid(), "memory": context.memory}
+
+
+def leak(context, token, padding=""):
+    """Lets a secret out in every way but its own files, then does as `work` does."""
+    print("printed", token, json.dumps(token))
+    logging.warning("logged %r", token)
+    os.system(f"echo child {shlex.quote(token)} >&2")
+    context.write_files({"file": lambda path: [path.write_text(str(len(padding))), token]})
+    work(context)
+    if Path("raise").exists():
+        raise ValueError(f"{token} was refused")
+    return {token: f"https://me:{quote(token, safe='')}@host", "reversed": token[::-1]}
+
+
+def leaky_survey(inputs, memory, token):
+    raise KeyError(token)
+
+
+def files_holding(text, *folders):
+    paths = [path for folder in folders for path in Path(folder).rglob("*") if path.is_file()]
+    return [path for path in paths if text.encode() in path.read_bytes()]
+
+
+def commands_holding(text):
+    everyone = psutil.process_iter(["cmdline"])
+    return [one for one in everyone if text in " ".join(one.info["cmdline"] or ())]
 
 
 def sized(inputs, memory, name="work", rank_bytes=0):

@@ -55,6 +55,21 @@ def test_a_build_across_two_hosts(shop, cluster, spread, llama):
     assert cluster.shared_memory("alpha") == cluster.shared_memory("beta") == []
 
 
+def test_a_secret_reaches_other_hosts_by_no_file_or_command_line(real, cluster, spread):
+    Path("hold-work-1").touch()
+    recipe = chores.recipe(work={**chores.LEAK, "ranks": 2})
+    run = cluster.start(*spread(recipe), MY_TOKEN=chores.SECRET)
+    wait_until(lambda: len(list(Path().glob("began-*"))) == 2)
+    holders = chores.commands_holding(chores.SECRET_CORE)
+    holders += chores.files_holding(chores.SECRET_CORE, "store", "outputs", cluster.folder)
+    Path("hold-work-1").unlink()
+    errors = run.communicate()[1]
+    assert (run.returncode, holders) == (0, []), errors
+    ranks = real.last_result()["stages"]["work"]["metrics"]["ranks"]
+    assert [rank["reversed"][::-1] for rank in ranks] == [chores.SECRET] * 2
+    assert not chores.files_holding(chores.SECRET_CORE, "store", "outputs", cluster.folder)
+
+
 def test_kills_on_another_host(real, cluster, spread):
     command = spread(chores.recipe(work={"ranks": 2}))
     Path("hold-work-0").touch()

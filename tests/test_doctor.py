@@ -64,7 +64,7 @@ def test_a_cgroup_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("800000000\n")
     (tmp_path / "memory.stat").write_text("anon 300000000\nfile 400000000\n")
     monkeypatch.setattr(resources, "_cgroup_files", lambda controller, name: tmp_path.glob(name))
-    finding = doctor._memory(recipes.compose(["memory.host=2GB"]))
+    finding = doctor._memory(recipes.load(["memory.host=2GB"]))
     assert finding.detail.startswith("500 MB available of a cgroup limit of 800 MB")
     assert "memory.host" in finding.remedy
 

@@ -68,6 +68,42 @@ def test_a_rank_that_spins_meets_the_stage_timeout(real):
     assert "Rank 0 was still running after 1 s" in error
 
 
+@pytest.mark.parametrize("ending", ["return", "raise", signal.SIGTERM, signal.SIGKILL])
+def test_a_secret_in_a_stages_settings_reaches_no_disk(real, monkeypatch, ending):
+    monkeypatch.setenv("MY_TOKEN", chores.SECRET)
+    Path("hold-work-0").touch()
+    leak = {**chores.LEAK, "settings": chores.LEAK["settings"] | {"padding": "x" * 200_000}}
+    with Path("console").open("w") as console:
+        command = real.command_line(chores.recipe(work=leak))
+        run = subprocess.Popen(command, stdout=console, stderr=console)
+    wait_until(lambda: chores.files_holding("child ${oc.env:MY_TOKEN}", "outputs"))
+    wait_until(Path("began-work-0").exists)
+    holders = chores.commands_holding(chores.SECRET_CORE)
+    holders += chores.files_holding(chores.SECRET_CORE, "store", "outputs")
+    if isinstance(ending, str):
+        Path(ending).touch()
+        Path("hold-work-0").unlink()
+    else:
+        run.send_signal(ending)
+    assert (run.wait(60) == 0) == (ending == "return")
+    assert holders + chores.files_holding(chores.SECRET_CORE, "store", "outputs") == []
+    assert chores.SECRET_CORE not in Path("console").read_text()
+    if ending == "return":
+        work = real.last_result()["stages"]["work"]
+        assert work["metrics"]["reversed"][::-1] == chores.SECRET
+        assert Path(work["artifact"], "file").read_text() == "200000"
+    if ending == "raise":
+        assert "${oc.env:MY_TOKEN} was refused" in real.last_result()["error"]
+
+
+def test_a_survey_that_raises_does_not_show_its_secret(real, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", chores.SECRET)
+    recipe = chores.recipe(work={**chores.LEAK, "survey": "chores.leaky_survey"})
+    assert "KeyError: '${oc.env:MY_TOKEN}'" in real.refusal(recipe, "until=null")
+    assert "in leaky_survey" in Path("run-1/work.log").read_text()
+    assert not chores.files_holding(chores.SECRET_CORE, "run-1")
+
+
 def engine_ranks():
     family = psutil.Process().children(recursive=True)
     return [one for one in family if one.cmdline()[:1] == [sys.executable] and not one.children()]

@@ -1,21 +1,16 @@
-"""What `doctor` asks in a process of its own, because the asking can crash or hang.
-
-`python -m shardwright.cli.probes NAME FILE` writes the finding to FILE.
-"""
+"""The checks that `doctor` runs in a child process, as loading a library can crash or hang."""
 
 import importlib
 import os
 import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import util
-from pathlib import Path
 from typing import Literal
 
-from shardwright.system import files, hardware, mpi
+from shardwright.system import framing, hardware, mpi
 from shardwright.system.errors import ShardwrightError, describe
-from shardwright.system.processes import become_worker
+from shardwright.system.processes import parent_socket
 from shardwright.system.resources import format_size
 
 _TORCH = "Run `pip install --force-reinstall torch`."
@@ -107,7 +102,7 @@ PROBES: dict[str, tuple[Callable[[], Finding], str]] = {
     "Triton": (_triton, _TRITON),
     "TensorRT": (_tensorrt, _TENSORRT),
 }
-"""Each with the remedy for a failure that it does not foresee."""
+"""Each check, with the remedy to show if it raises or crashes."""
 
 
 def caught(check: Callable[[], Finding], remedy: str | None) -> Finding:
@@ -119,6 +114,6 @@ def caught(check: Callable[[], Finding], remedy: str | None) -> Finding:
         return Finding("failed", describe(error), remedy)
 
 
-if __name__ == "__main__":
-    become_worker()
-    files.write_json(Path(sys.argv[2]), caught(*PROBES[sys.argv[1]]))
+def main(name: str) -> None:
+    with parent_socket() as connection:
+        connection.sendall(framing.encode(caught(*PROBES[name])))

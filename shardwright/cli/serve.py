@@ -6,6 +6,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from shardwright.cli import load_flags
 from shardwright.serving.access import KEY_VARIABLE
 from shardwright.system.errors import ShardwrightError
 
@@ -25,8 +26,17 @@ def main(arguments: list[str]) -> int:
         )
     from shardwright.serving.server import Settings, serve
 
+    settings = Settings(
+        engine=options.engine,
+        load_options=load_flags.given(options),
+        host=options.host,
+        port=options.port,
+        model_name=options.model_name,
+        max_queue=options.max_queue,
+        key=_key(),
+    )
     with contextlib.suppress(KeyboardInterrupt):
-        serve(Settings(**vars(options), key=_key()))
+        serve(settings)
     return 0
 
 
@@ -48,7 +58,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--port", type=int, default=8000, help="0 takes a free one; default: %(default)s"
     )
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"))
     parser.add_argument("--model-name", metavar="NAME", help="default: the name of its source")
     parser.add_argument(
         "--max-queue",
@@ -57,4 +66,5 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="requests that may wait for a place in the batch; default: %(default)s",
     )
+    load_flags.add_to(parser)
     return parser

@@ -5,51 +5,47 @@ import logging
 import math
 import os
 import socket
-import struct
-import subprocess
 import time
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection, wait
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from shardwright.models.layout import Parallel
-from shardwright.runtime.step import LoadOptions, ModelOutput, SchedulerOutput, WorkerInfo
-from shardwright.system import cleanup, exit_cause, files, mpi, processes, resources
-from shardwright.system.errors import Killed, ShardwrightError
-from shardwright.system.processes import IDLE_SECONDS, IDLE_VARIABLE
+from shardwright.runtime.rank_messages import Execute, Failure, FromRank, Load, Output, Ready
+from shardwright.runtime.step import LoadOptions, ModelOutput, SchedulerOutput
+from shardwright.system import cleanup, framing, mpi, resources
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.framing import Channel
+from shardwright.system.processes import (
+    IDLE_SECONDS,
+    IDLE_VARIABLE,
+    SupervisedProcess,
+    python_command,
+)
 
 log = logging.getLogger(__name__)
 
-_LEAVING_SECONDS = 2
-_VERDICT_SECONDS = 10
-_LONGEST_TIMEOUT = 1_000_000
-
-
-@dataclass(frozen=True)
-class Launch:
-    engine: Path
-    options: LoadOptions
-    address: str
-    rendezvous: Path
+_SHUTDOWN_SECONDS = 2
+_LAUNCHER_EXIT_SECONDS = 10
+_MAX_TIMEOUT = 1_000_000
 
 
 class MpiExecutor:
     def __init__(self, engine: Path, parallel: Parallel, options: LoadOptions) -> None:
-        self._parallel, self._timeout = parallel, _timeout()
-        self._connections: list[Connection] = []
+        self._parallel = parallel
+        self._timeout = _idle_timeout()
+        self._channels: list[Channel[FromRank]] = []
         self._cleanup = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._cleanup.close)
         try:
             self._start(engine, options)
-            greetings = {c: self._receive(c) for c in self._as_they_speak()}
+            ready = self._await_ready()
         except BaseException:
             self.close()
             raise
-        self._connections.sort(key=lambda connection: greetings[connection][0])
-        ranks: list[WorkerInfo] = [worker_info for _, worker_info in greetings.values()]
+        self._channels.sort(key=lambda channel: ready[channel].rank)
+        ranks = [message.worker_info for message in ready.values()]
         self.worker_info = replace(
             min(ranks, key=lambda rank: rank.pages),
             memory_bytes=max(rank.memory_bytes for rank in ranks),
@@ -57,119 +53,108 @@ class MpiExecutor:
 
     def submit(self, replica: int, step: SchedulerOutput) -> None:
         size = self._parallel.ranks
-        with contextlib.suppress(OSError):  # collect() learns why the rank has gone
-            for connection in self._connections[replica * size : (replica + 1) * size]:
-                connection.send(step)
+        frame = framing.encode(Execute(step))
+        with contextlib.suppress(OSError):  # collect() reports why the rank has gone
+            for channel in self._channels[replica * size : (replica + 1) * size]:
+                channel.send_frame(frame)
 
     def collect(self) -> tuple[int, ModelOutput]:
-        connection = next(self._as_they_speak())
-        answer: ModelOutput = self._receive(connection)
-        return self._connections.index(connection) // self._parallel.ranks, answer
+        channel, message = self._receive()
+        assert isinstance(message, Output)
+        return self._channels.index(channel) // self._parallel.ranks, message.output
 
     def _start(self, engine: Path, options: LoadOptions) -> None:
         # Only our user can enter this folder, so only our ranks can reach the socket in it.
         folder = self._cleanup.enter_context(cleanup.private_folder())
-        launch = Launch(engine.resolve(), options, str(folder / "socket"), folder / "rendezvous")
-        files.write_json(folder / "launch.json", launch)
-        world, self._log = self._parallel.world, folder / "ranks.log"
-        command = processes.python_command(
-            "shardwright.system.child",
-            "shardwright.runtime.rank_process",
-            str(folder / "launch.json"),
-            threads=max(1, resources.cores() // world),
-        )
-        with socket.create_server(launch.address, family=socket.AF_UNIX, backlog=world) as server:
-            job = processes.running(mpi.launch(command, world, folder), self._log)
-            self._process = self._cleanup.enter_context(job)
-            self._cleanup.callback(_see_off, self._process, self._log)
-            self._accept(server)
+        address = str(folder / "socket")
+        world = self._parallel.world
+        threads = max(1, resources.cores() // world)
+        command = python_command("shardwright.runtime.rank_process", address, threads=threads)
+        with socket.create_server(address, family=socket.AF_UNIX, backlog=world) as listener:
+            self._launcher = SupervisedProcess(mpi.launch(command, world, folder))
+            self._cleanup.callback(_shut_down, self._launcher)
+            self._accept(listener, Load(engine.resolve(), options, folder / "rendezvous"))
 
-    def _accept(self, server: socket.socket) -> None:
-        server.settimeout(0.1)
+    def _accept(self, listener: socket.socket, load: Load) -> None:
+        listener.settimeout(0.1)
         deadline = time.monotonic() + (self._timeout or math.inf)
-        while len(self._connections) < self._parallel.world:
+        while len(self._channels) < self._parallel.world:
             try:
-                connection = _connection(server.accept()[0], self._timeout)
-                self._connections.append(self._cleanup.enter_context(connection))
+                connection, _ = listener.accept()
             except TimeoutError:
-                if self._process.poll() is not None:
-                    raise self._failure() from None
+                if self._launcher.wait(0):
+                    raise self._death_error() from None
                 if time.monotonic() > deadline:
-                    raise self._hang() from None
+                    raise self._hang_error() from None
+                continue
+            connection.settimeout(self._timeout)  # a rank may hang halfway through a message
+            channel = self._cleanup.enter_context(Channel[FromRank](connection, FromRank))
+            self._channels.append(channel)
+            with contextlib.suppress(OSError):  # _await_ready() reports why the rank has gone
+                channel.send(load)
 
-    def _as_they_speak(self) -> Iterator[Connection]:
-        """Each connection once, as soon as it has something to read."""
-        silent = list(self._connections)
-        while silent:
-            if not (speakers := wait(silent, self._timeout or None)):
-                self.close()
-                raise self._hang()
-            assert isinstance(speakers[0], Connection)
-            silent.remove(speakers[0])
-            yield speakers[0]
+    def _await_ready(self) -> dict[Channel[FromRank], Ready]:
+        ready: dict[Channel[FromRank], Ready] = {}
+        while len(ready) < len(self._channels):
+            channel, message = self._receive()
+            assert isinstance(message, Ready)
+            ready[channel] = message
+        return ready
 
-    def _receive(self, connection: Connection) -> Any:
+    def _receive(self) -> tuple[Channel[FromRank], Ready | Output]:
+        """The next message from any rank. If one has failed, close the engine and raise why."""
         try:
-            message = connection.recv()
-        except BlockingIOError:
-            message = self._hang()
+            if not (readable := framing.readable(self._channels, self._timeout)):
+                raise TimeoutError
+            message = readable[0].receive()
+            if not isinstance(message, Failure):
+                return readable[0], message
+            error = ShardwrightError(message.error)
+        except TimeoutError:
+            error = self._hang_error()
         except (EOFError, OSError):
-            message = self._failure()
-        if isinstance(message, ShardwrightError):
-            self.close()
-            raise message
-        return message
+            error = self._death_error()
+        self.close()
+        raise error
 
-    def _hang(self) -> ShardwrightError:
+    def _hang_error(self) -> ShardwrightError:
         return ShardwrightError(
             f"A rank of the engine hangs: no answer came for {self._timeout:g} s. If it was only "
             f"slow, raise {IDLE_VARIABLE}, or in a build launcher.idle_timeout."
         )
 
-    def _failure(self) -> ShardwrightError:
-        """The error of the rank that failed first: the others only go because it did."""
-        if reported := next(self._reported_errors(), None):
-            return reported
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_VERDICT_SECONDS)  # a launcher names the dead rank as it ends
-        code, output = self._process.returncode, self._log.read_text(errors="replace")
-        if exit_cause.was_killed(code, output):
-            rank = exit_cause.victim(output, {})
-            return Killed(f"{'A rank' if rank is None else f'Rank {rank}'} of the engine")
-        remedy = "" if hasattr(self, "worker_info") else f" {mpi.NO_START}"
-        return ShardwrightError(
-            f"A rank of the engine died.{remedy}\n{processes.last_lines(self._log)}"
-        )
+    def _death_error(self) -> ShardwrightError:
+        """The error of the rank that failed first: the launcher then ends the others."""
+        if failure := next(self._unread_failures(), None):
+            return ShardwrightError(failure.error)
+        self._launcher.wait(_LAUNCHER_EXIT_SECONDS)  # it names the dead rank as it exits
+        cause = self._launcher.stop()
+        rank = cause.killed_rank({})
+        who = "A rank" if rank is None else f"Rank {rank}"
+        remedy = "" if hasattr(self, "worker_info") else mpi.NO_START
+        return cause.error(f"{who} of the engine", remedy=remedy)
 
-    def _reported_errors(self) -> Iterator[ShardwrightError]:
-        for connection in self._connections:
+    def _unread_failures(self) -> Iterator[Failure]:
+        for channel in self._channels:
             with contextlib.suppress(EOFError, OSError):
-                while connection.poll():
-                    if isinstance(message := connection.recv(), ShardwrightError):
+                while channel.poll():
+                    if isinstance(message := channel.receive(), Failure):
                         yield message
 
 
-def _timeout() -> float:
+def _idle_timeout() -> float | None:
     text = os.environ.get(IDLE_VARIABLE, str(IDLE_SECONDS))
     with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= _LONGEST_TIMEOUT:
-            return float(text)
+        if 0 <= float(text) <= _MAX_TIMEOUT:
+            return float(text) or None
     raise ShardwrightError(
-        f"{IDLE_VARIABLE} cannot be '{text}'. It is seconds up to {_LONGEST_TIMEOUT}, or 0 for "
+        f"{IDLE_VARIABLE} cannot be '{text}'. It is seconds up to {_MAX_TIMEOUT}, or 0 for "
         "no limit."
     )
 
 
-def _connection(peer: socket.socket, timeout: float) -> Connection:
-    """With a limit on each read and write, for a rank that stops halfway through a message."""
-    for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-        peer.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout), 0))
-    return Connection(peer.detach())
-
-
-def _see_off(process: subprocess.Popen[bytes], output: Path) -> None:
-    deadline = time.monotonic() + _LEAVING_SECONDS  # ranks leave once their connections close
-    while not mpi.ranks_have_left(process.pid) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    if text := output.read_text(errors="replace").strip():
-        log.info("The ranks' output:\n%s", text)
+def _shut_down(launcher: SupervisedProcess) -> None:
+    with launcher:
+        launcher.wait(_SHUTDOWN_SECONDS, ranks_finished=True)  # they exit once their sockets close
+        if output := launcher.stop().output.strip():
+            log.info("The ranks' output:\n%s", output)

@@ -2,87 +2,94 @@
 
 import os
 import queue
-import sys
+import socket
 import threading
 import traceback
-from multiprocessing.connection import Client, Connection
-from pathlib import Path
 from typing import NoReturn
 
 import torch
 
 from shardwright.engines.folder import rank_folder, read_manifest
 from shardwright.runtime.collectives import Collectives, MpiCollectives, NcclCollectives
-from shardwright.runtime.mpi_executor import Launch
-from shardwright.runtime.step import SchedulerOutput
+from shardwright.runtime.rank_messages import Execute, Failure, Load, Output, Ready, ToRank
 from shardwright.runtime.worker import DeviceInfo, PendingOutput, Worker
-from shardwright.system import files, mpi
-from shardwright.system.errors import ShardwrightError, describe
-from shardwright.system.processes import become_worker
+from shardwright.system import mpi
+from shardwright.system.errors import describe
+from shardwright.system.framing import Channel
 
 
-def main(launch: Launch) -> NoReturn:
-    connection = Client(launch.address)
-    steps: queue.SimpleQueue[SchedulerOutput] = queue.SimpleQueue()
-    answers: queue.SimpleQueue[PendingOutput] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(connection, steps), daemon=True).start()
-    threading.Thread(target=_answer, args=(connection, answers), daemon=True).start()
+def main(address: str) -> NoReturn:
+    """The main thread launches steps. One thread receives them, and one sends their outputs."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    channel = Channel[ToRank](connection, ToRank)
+    inputs: queue.SimpleQueue[ToRank] = queue.SimpleQueue()
+    outputs: queue.SimpleQueue[PendingOutput] = queue.SimpleQueue()
+    threading.Thread(target=_receive_inputs, args=(channel, inputs), daemon=True).start()
     try:
-        rank, worker = _start(launch)
-        connection.send((rank, worker.worker_info))
+        load = inputs.get()
+        assert isinstance(load, Load)
+        rank, worker = _start(load)
+        gpu = torch.cuda.current_device() if load.options.device == "cuda" else None
+        threading.Thread(target=_send_outputs, args=(channel, outputs, gpu), daemon=True).start()
+        channel.send(Ready(rank, worker.worker_info))
         while True:
-            if (answer := worker.launch(steps.get())) and worker.layout.is_tp_rank0:
-                answers.put(answer)
+            message = inputs.get()
+            assert isinstance(message, Execute)
+            if (output := worker.launch(message.step)) and worker.layout.is_tp_rank0:
+                outputs.put(output)
     except BaseException as error:
-        _fail(connection, error)
+        _fail(channel, error)
 
 
-def _start(launch: Launch) -> tuple[int, Worker]:
-    manifest = launch.options.apply(read_manifest(launch.engine))
+def _start(load: Load) -> tuple[int, Worker]:
+    manifest = load.options.apply(read_manifest(load.engine))
     parallel = manifest.parallel
     world = mpi.join(parallel.world)
-    seat = DeviceInfo.take(launch.options.device, world.rank, parallel.world)
+    device_info = DeviceInfo.take(load.options.device, world.rank, parallel.world)
     world.Barrier()  # all have measured the free memory before any takes some
     collectives: Collectives
     if (
-        seat.device.type == "cuda"
+        device_info.device.type == "cuda"
         and parallel.ranks > 1
         and torch.cuda.device_count() >= parallel.world
     ):
-        collectives = NcclCollectives(world.rank, parallel, launch.rendezvous, seat.device)
+        collectives = NcclCollectives(world.rank, parallel, load.rendezvous, device_info.device)
     else:
         collectives = MpiCollectives(world, parallel)
     rank = world.rank % parallel.ranks
     return world.rank, Worker(
-        rank_folder(launch.engine, rank), manifest, rank, seat, collectives, launch.options
+        rank_folder(load.engine, rank), manifest, rank, device_info, collectives, load.options
     )
 
 
-def _receive(connection: Connection, steps: queue.SimpleQueue[SchedulerOutput]) -> None:
-    """Also ends the rank, wherever it is, once the engine's owner has gone."""
+def _receive_inputs(channel: Channel[ToRank], inputs: queue.SimpleQueue[ToRank]) -> None:
+    """Also ends the rank, even inside a collective, once the executor has closed the socket."""
     try:
         while True:
-            steps.put(connection.recv())
+            inputs.put(channel.receive())
     except (EOFError, OSError):
         os._exit(0)
-
-
-def _answer(connection: Connection, answers: queue.SimpleQueue[PendingOutput]) -> None:
-    try:
-        while True:
-            connection.send(answers.get().wait())
     except BaseException as error:
-        _fail(connection, error)
+        _fail(channel, error)
 
 
-def _fail(connection: Connection, error: BaseException) -> NoReturn:
+def _send_outputs(
+    channel: Channel[ToRank], outputs: queue.SimpleQueue[PendingOutput], gpu: int | None
+) -> None:
+    try:
+        if gpu is not None:
+            # The current device is per thread. Left unset, this one would open a context on GPU 0.
+            torch.cuda.set_device(gpu)
+        while True:
+            channel.send(Output(outputs.get().wait()))
+    except BaseException as error:
+        _fail(channel, error)
+
+
+def _fail(channel: Channel[ToRank], error: BaseException) -> NoReturn:
     try:
         traceback.print_exception(error)
-        connection.send(ShardwrightError(describe(error)))
+        channel.send(Failure(describe(error)))
     finally:
         os._exit(1)
-
-
-if __name__ == "__main__":
-    become_worker()
-    main(files.read_json(Path(sys.argv[1]), Launch))

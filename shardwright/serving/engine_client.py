@@ -1,4 +1,4 @@
-"""The server's side of the engine: it sends requests there, and hands out what comes back."""
+"""The server's side of the engine: it sends requests there, and routes the outputs back."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,11 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Self
 
 from shardwright.runtime.request import Completion, Request
-from shardwright.serving import messages
 from shardwright.serving.errors import ApiError
-from shardwright.serving.messages import Cancel, Failure, News, Ready, Report, Submit
+from shardwright.serving.messages import Abort, Failure, FromEngine, Outputs, Ready, Submit
 from shardwright.serving.process import EngineProcess
+from shardwright.system import framing
 from shardwright.system.errors import ShardwrightError
-
-_LONGEST_LINE = 1 << 30
 
 
 class Call:
@@ -25,20 +23,21 @@ class Call:
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
 
-    def add(self, request_id: int, piece: Completion) -> None:
-        """Pieces that wait for a slow client are joined, so it costs no more than its answer."""
+    def add(self, request_id: int, delta: Completion) -> None:
+        """Unread deltas are merged, so a slow client holds no more memory than its answer."""
         choice = (
-            self.unfinished.pop(request_id) if piece.finish_reason else self.unfinished[request_id]
+            self.unfinished.pop(request_id) if delta.finish_reason else self.unfinished[request_id]
         )
-        if (unread := self._unread.setdefault(choice, piece)) is not piece:
-            unread.text += piece.text
-            unread.token_ids += piece.token_ids
-            unread.logprobs += piece.logprobs
-            unread.finish_reason = piece.finish_reason
+        if (unread := self._unread.setdefault(choice, delta)) is not delta:
+            unread.text += delta.text
+            unread.token_ids += delta.token_ids
+            unread.logprobs += delta.logprobs
+            unread.finish_reason = delta.finish_reason
         self._changed.set()
 
     def fail(self, error: ApiError) -> None:
-        self.unfinished, self._error = {}, error
+        self.unfinished = {}
+        self._error = error
         self._changed.set()
 
     async def pieces(self) -> AsyncIterator[tuple[int, Completion]]:
@@ -56,22 +55,24 @@ class EngineClient:
     @classmethod
     async def connect(cls, process: EngineProcess, max_queue: int) -> Self:
         """Wait for the engine to load."""
-        reader, writer = await asyncio.open_connection(sock=process.connection, limit=_LONGEST_LINE)
-        reports = _reports(reader, process)
-        ready = await anext(reports)
+        reader, writer = await asyncio.open_connection(sock=process.connection)
+        messages = _read_messages(reader, process)
+        ready = await anext(messages)
         assert isinstance(ready, Ready)
-        return cls(ready, reports, writer, max_queue)
+        return cls(ready, messages, writer, max_queue)
 
     def __init__(
         self,
         ready: Ready,
-        reports: AsyncIterator[Report],
+        messages: AsyncIterator[FromEngine],
         writer: asyncio.StreamWriter,
         max_queue: int,
     ) -> None:
-        self.ready, self.free_pages = ready, ready.pages
-        self.capacity = ready.slots + max_queue
-        self._reports, self._writer = reports, writer
+        self.ready = ready
+        self.free_pages = ready.pages
+        self.capacity = ready.max_running + max_queue
+        self._messages = messages
+        self._writer = writer
         self._calls: dict[int, Call] = {}
         self._request_ids = itertools.count()
         self._closed: str | None = None
@@ -94,10 +95,10 @@ class EngineClient:
 
     def submit(self, requests: Sequence[Request], streamed: bool) -> Call:
         self.require_room(len(requests))
-        ticketed = {next(self._request_ids): request for request in requests}
-        self._writer.write(messages.line(Submit(ticketed, streamed)))
-        call = Call(list(ticketed))
-        self._calls |= dict.fromkeys(ticketed, call)
+        by_id = {next(self._request_ids): request for request in requests}
+        self._writer.write(framing.encode(Submit(by_id, streamed)))
+        call = Call(list(by_id))
+        self._calls |= dict.fromkeys(by_id, call)
         return call
 
     def cancel(self, call: Call, error: ApiError) -> None:
@@ -106,43 +107,47 @@ class EngineClient:
                 del self._calls[request_id]
             call.fail(error)
             if not self._closed:
-                self._writer.write(messages.line(Cancel(request_ids)))
+                self._writer.write(framing.encode(Abort(request_ids)))
 
     def close(self, reason: str) -> None:
-        """End every open request with this error, take no other, and let the engine go."""
+        """End every open request with this error, refuse new ones, and let the engine exit."""
         self._closed = self._closed or reason
         for call in set(self._calls.values()):
             self.cancel(call, ApiError(503, reason))
         self._writer.close()
 
     async def deliver(self) -> str:
-        """Hand out the engine's news until it ends, and say why it did."""
+        """Route the engine's outputs to their calls until it ends, and return why it did."""
         try:
-            while isinstance(news := await anext(self._reports), News):
-                self.free_pages = news.free_pages
-                for request_id, piece in news.pieces.items():
-                    self._hand_out(request_id, piece)
-            raise AssertionError(news)
+            while isinstance(outputs := await anext(self._messages), Outputs):
+                self.free_pages = outputs.free_pages
+                for request_id, delta in outputs.deltas.items():
+                    self._route(request_id, delta)
+            raise AssertionError(outputs)
         except ShardwrightError as error:
             self.close(str(error))
             return str(error)
 
-    def _hand_out(self, request_id: int, piece: Completion) -> None:
+    def _route(self, request_id: int, delta: Completion) -> None:
         if (call := self._calls.get(request_id)) is None:  # cancelled while its step ran
             return
-        if piece.error:
-            self.cancel(call, ApiError(500, piece.error))
+        if delta.error:
+            self.cancel(call, ApiError(500, delta.error))
             return
-        call.add(request_id, piece)
-        if piece.finish_reason:
+        call.add(request_id, delta)
+        if delta.finish_reason:
             del self._calls[request_id]
 
 
-async def _reports(reader: asyncio.StreamReader, process: EngineProcess) -> AsyncIterator[Report]:
-    with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+async def _read_messages(
+    reader: asyncio.StreamReader, process: EngineProcess
+) -> AsyncIterator[FromEngine]:
+    """Ends by raising the engine's error."""
+    decoder = framing.Decoder[FromEngine](FromEngine)
+    with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            report = messages.reports.decode(await reader.readuntil())
-            if isinstance(report, Failure):
-                raise ShardwrightError(report.error)
-            yield report
-    raise ShardwrightError(await asyncio.to_thread(process.cause_of_death))
+            message = await decoder.read(reader)
+            if isinstance(message, Failure):
+                raise ShardwrightError(message.error)
+            yield message
+    raise await asyncio.to_thread(process.death_error)

@@ -1,74 +1,59 @@
-"""The engine's process: `python -m shardwright.serving.engine_core SOCKET ENGINE [DEVICE]`."""
+"""The engine's process: it runs the requests that the HTTP process sends."""
 
 import contextlib
 import os
-import select
-import socket
-import sys
 from typing import NoReturn
-
-import psutil
 
 from shardwright.runtime.answers import Answer
 from shardwright.runtime.engine import Engine
-from shardwright.serving import messages
-from shardwright.serving.messages import Cancel, Failure, News, Order, Ready, Submit
+from shardwright.serving.messages import Abort, Failure, Load, Outputs, Ready, Submit, ToEngine
 from shardwright.system import processes
 from shardwright.system.errors import ShardwrightError, describe
+from shardwright.system.framing import Channel
 
-_IDLE_SECONDS = 0.5
-_READ_BYTES = 1 << 20
+_HEALTH_CHECK_SECONDS = 0.5
 
 
 class EngineCore:
-    """Steps the engine for as long as it has work, and takes orders between steps."""
+    """The busy loop: it steps the engine while there is work, and reads messages between steps."""
 
-    def __init__(self, engine: Engine, server: socket.socket) -> None:
-        self._engine, self._server = engine, server
-        self._half_line = b""
+    def __init__(self, engine: Engine, channel: Channel[ToEngine]) -> None:
+        self._engine = engine
+        self._channel = channel
         self._answers: dict[int, Answer] = {}
         self._request_ids: dict[Answer, int] = {}
-        self._family = processes.tree(os.getpid())
+        self._processes = processes.tree(os.getpid())
 
     def run(self) -> NoReturn:
-        """Raises ConnectionError once the server hangs up."""
-        self._server.sendall(messages.line(_ready(self._engine)))
+        """Raises EOFError or ConnectionError once the HTTP process closes the socket."""
+        self._channel.send(_ready(self._engine))
         while True:
-            orders = self._new_orders(patience=0 if self._answers else _IDLE_SECONDS)
-            for order in orders:
-                self._obey(order)
-            if orders or self._answers:
+            if self._answers or self._channel.poll(_HEALTH_CHECK_SECONDS):
+                while self._channel.poll():
+                    self._handle(self._channel.receive())
                 self._step()
             else:
                 self._check_ranks()
 
-    def _new_orders(self, patience: float) -> list[Order]:
-        if not select.select([self._server], [], [], patience)[0]:
-            return []
-        if not (data := self._server.recv(_READ_BYTES)):
-            raise ConnectionError
-        *lines, self._half_line = (self._half_line + data).split(b"\n")
-        return [messages.orders.decode(line) for line in lines]
-
-    def _obey(self, order: Order) -> None:
-        match order:
+    def _handle(self, message: ToEngine) -> None:
+        match message:
             case Submit(requests, streamed):
                 for request_id, request in requests.items():
                     answer = self._answers[request_id] = self._engine.submit(request, streamed)
                     self._request_ids[answer] = request_id
-            case Cancel(request_ids):
+            case Abort(request_ids):
                 for request_id in self._answers.keys() & request_ids:
                     self._drop(request_id)
 
     def _step(self) -> None:
-        pieces = {}
+        deltas = {}
         for answer in self._engine.step():
             finished = answer.completion.finish_reason
             if finished or answer.streamed:
-                pieces[self._request_ids[answer]] = answer.take_news()
+                deltas[self._request_ids[answer]] = answer.take_news()
             if finished:
                 self._drop(self._request_ids[answer])
-        self._server.sendall(messages.line(News(pieces, self._engine.free_pages)))
+        self._channel.send(Outputs(deltas, self._engine.free_pages))
 
     def _drop(self, request_id: int) -> None:
         answer = self._answers.pop(request_id)
@@ -77,35 +62,31 @@ class EngineCore:
 
     def _check_ranks(self) -> None:
         """Only a step tells the engine that a rank has died, and why."""
-        if not all(map(_alive, self._family)):
+        if not all(map(processes.is_alive, self._processes)):
             self._engine.generate([[0]], max_tokens=1)
-            self._family = list(filter(_alive, self._family))
+            self._processes = list(filter(processes.is_alive, self._processes))
 
 
 def _ready(engine: Engine) -> Ready:
     manifest = engine.manifest
-    slots = manifest.limits.max_batch_size * manifest.parallel.dp
-    return Ready(manifest.source, slots, engine.prompts.longest, engine.free_pages, engine.caveat)
+    return Ready(
+        source=manifest.source,
+        max_running=manifest.limits.max_batch_size * manifest.parallel.dp,
+        max_seq_len=engine.prompts.longest,
+        pages=engine.free_pages,
+        caveat=engine.caveat,
+    )
 
 
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def main(descriptor: str, folder: str, device: str | None = None) -> None:
-    with socket.socket(fileno=int(descriptor)) as server, contextlib.suppress(ConnectionError):
+def main() -> None:
+    channel = Channel[ToEngine](processes.parent_socket(), ToEngine)
+    with channel, contextlib.suppress(EOFError, ConnectionError):
+        load = channel.receive()
+        assert isinstance(load, Load)
         try:
-            with Engine.load(folder, device=device) as engine:
-                EngineCore(engine, server).run()
+            with Engine.load(load.engine, **load.options) as engine:
+                EngineCore(engine, channel).run()
         except Exception as error:
-            server.sendall(messages.line(Failure(describe(error))))
+            channel.send(Failure(describe(error)))
             if not isinstance(error, ShardwrightError | OSError):
                 raise
-
-
-if __name__ == "__main__":
-    processes.become_worker()
-    main(*sys.argv[1:])

@@ -1,8 +1,19 @@
-"""What the server and its engine's process say to each other: one JSON value a line."""
+"""What the HTTP process and the engine's process send each other."""
+
+from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from shardwright.runtime.request import Completion, Request
+
+
+class Load(msgspec.Struct, tag=True):
+    """The first message to the engine's process."""
+
+    engine: Path
+    options: dict[str, Any]
+    """Keywords of `Engine.load`."""
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -11,23 +22,26 @@ class Submit(msgspec.Struct, tag=True):
     streamed: bool
 
 
-class Cancel(msgspec.Struct, tag=True):
+class Abort(msgspec.Struct, tag=True):
     request_ids: list[int]
 
 
 class Ready(msgspec.Struct, tag=True):
+    """The reply to Load."""
+
     source: str
-    slots: int
+    max_running: int
     """The requests that run at once, over all replicas."""
-    longest: int
+    max_seq_len: int
     pages: int
     caveat: str | None
 
 
-class News(msgspec.Struct, tag=True):
-    """All that one step added."""
+class Outputs(msgspec.Struct, tag=True):
+    """What one step added."""
 
-    pieces: dict[int, Completion]
+    deltas: dict[int, Completion]
+    """By request_id."""
     free_pages: int
 
 
@@ -35,12 +49,5 @@ class Failure(msgspec.Struct, tag=True):
     error: str
 
 
-Order = Submit | Cancel
-Report = Ready | News | Failure
-
-orders: msgspec.json.Decoder[Order] = msgspec.json.Decoder(Order)
-reports: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
-
-
-def line(message: Order | Report) -> bytes:
-    return msgspec.json.encode(message) + b"\n"
+ToEngine = Load | Submit | Abort
+FromEngine = Ready | Outputs | Failure

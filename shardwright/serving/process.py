@@ -2,52 +2,39 @@
 
 import contextlib
 import os
-import signal
 import socket
-import subprocess
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-from shardwright.system import processes, resources
-from shardwright.system.errors import Killed
+from shardwright.serving.messages import Load
+from shardwright.system import framing, resources
+from shardwright.system.errors import ShardwrightError
+from shardwright.system.processes import SupervisedProcess, python_command
 
-_LEAVING_SECONDS = 5
+_SHUTDOWN_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class EngineProcess:
     connection: socket.socket
-    child: subprocess.Popen[bytes]
+    process: SupervisedProcess
 
-    def cause_of_death(self) -> str:
-        """For a process that has hung up without a word."""
-        code = self.child.wait()
-        if code == -signal.SIGKILL:
-            return str(Killed("The engine's process"))
-        return f"The engine's process {processes.ending(code)}."
+    def death_error(self) -> ShardwrightError:
+        """For a process that has closed its socket without sending a Failure."""
+        self.process.wait(_SHUTDOWN_SECONDS)
+        return self.process.stop().error("The engine's process")
 
 
 @contextlib.contextmanager
-def engine_process(folder: Path, device: str | None) -> Iterator[EngineProcess]:
+def engine_process(load: Load) -> Iterator[EngineProcess]:
     ours, theirs = socket.socketpair()
-    arguments = [str(theirs.fileno()), str(folder), *([device] if device else [])]
-    command = processes.python_command(
-        "shardwright.serving.engine_core", *arguments, threads=resources.cores()
-    )
-    with theirs:
-        child = subprocess.Popen(
-            command.arguments,
-            env={**command.environment, **os.environ},
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C is for the server, which lets answers finish
-        )
-    try:
-        yield EngineProcess(ours, child)
-    finally:
-        ours.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_LEAVING_SECONDS)
-        child.kill()  # its ranks leave once their connections close
-        child.wait()
+    ours.sendall(framing.encode(load))
+    command = python_command("shardwright.serving.engine_core", threads=resources.cores())
+    command = replace(command, environment={**command.environment, **os.environ})  # the user's win
+    with SupervisedProcess(command, log=sys.stderr.buffer, peer=theirs) as process:
+        try:
+            yield EngineProcess(ours, process)
+        finally:
+            ours.close()  # the process then closes its engine and exits
+            process.wait(_SHUTDOWN_SECONDS)

@@ -1,4 +1,4 @@
-"""The server's life: bind, load the engine, serve, and stop on a signal or with the engine."""
+"""The server's lifecycle: bind, load the engine, serve, and stop on a signal or with the engine."""
 
 import asyncio
 import contextlib
@@ -9,15 +9,18 @@ import socket
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 import uvloop
 
 from shardwright.engines.folder import read_manifest
 from shardwright.runtime.prompts import Prompts
+from shardwright.runtime.step import LoadOptions
 from shardwright.serving.access import KEY_VARIABLE, Access
 from shardwright.serving.app import Api
 from shardwright.serving.engine_client import EngineClient
+from shardwright.serving.messages import Load
 from shardwright.serving.process import EngineProcess, engine_process
 from shardwright.system.errors import ShardwrightError
 
@@ -27,7 +30,8 @@ _GRACE_SECONDS = 10
 @dataclass(frozen=True)
 class Settings:
     engine: Path
-    device: str | None
+    load_options: dict[str, Any]
+    """Keywords of `Engine.load`."""
     host: str
     port: int
     model_name: str | None
@@ -37,12 +41,12 @@ class Settings:
 
 def serve(settings: Settings) -> None:
     """Raises KeyboardInterrupt once a signal has stopped it, or the error that ended the engine."""
-    manifest = read_manifest(settings.engine)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each client
+    manifest = LoadOptions(**settings.load_options).apply(read_manifest(settings.engine))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # one for each client
     with (
         _bind(settings.host, settings.port) as listener,
-        engine_process(settings.engine, settings.device) as process,
+        engine_process(Load(settings.engine, settings.load_options)) as process,
     ):
         prompts = Prompts.of(settings.engine, manifest)
         with contextlib.suppress(ShardwrightError):
@@ -76,7 +80,7 @@ async def _serve(
     if not (access.key or access.loopback):
         print(f"warning: anyone who can reach it may use it. Set {KEY_VARIABLE}.", file=sys.stderr)
     model = settings.model_name or _name(engine.ready.source)
-    server = _Server(Api(engine, prompts.within(engine.ready.longest), model, access))
+    server = _Server(Api(engine, prompts.within(engine.ready.max_seq_len), model, access))
     delivery = asyncio.create_task(engine.deliver())
     delivery.add_done_callback(lambda _: setattr(server, "should_exit", True))
     await server.serve([listener])
@@ -88,8 +92,8 @@ def _name(source: str) -> str:
     return Path(source).name if source.startswith("/") else source
 
 
-def _is_a_fault(entry: logging.LogRecord) -> bool:
-    """A request that a second Ctrl-C cuts off is none."""
+def _is_worth_logging(entry: logging.LogRecord) -> bool:
+    """A request that a second Ctrl-C cancels is not an error."""
     return not (entry.exc_info and entry.exc_info[0] is asyncio.CancelledError)
 
 
@@ -108,7 +112,7 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._api = api
-        logging.getLogger("uvicorn.error").addFilter(_is_a_fault)
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

@@ -1,10 +1,16 @@
-"""Run the module named by the first argument, tied to the parent before its slow imports."""
+"""The entry point of every child: `python -m shardwright.system.child MODULE [ARGUMENT ...]`.
 
-import runpy
+It ties the process to its parent before the module's slow imports, then calls the module's `main`.
+"""
+
+import importlib
+import signal
 import sys
 
-from shardwright.system.processes import become_worker
+from shardwright.system.processes import die_with_parent
 
 if __name__ == "__main__":
-    become_worker()
-    runpy.run_module(sys.argv.pop(1), run_name="__main__")
+    die_with_parent()
+    # When one rank fails, a launcher ends the others with SIGINT. That deserves no traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    importlib.import_module(sys.argv[1]).main(*sys.argv[2:])

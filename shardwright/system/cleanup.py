@@ -19,13 +19,14 @@ _LOCKS = f"shardwright-{'[0-9a-f]' * 16}.lock"
 
 
 @contextmanager
-def private_folder() -> Iterator[Path]:
+def private_folder(parent: Path | None = None) -> Iterator[Path]:
     """A folder that only this user can enter, for as long as an MPI job runs.
 
-    It goes afterwards, with the job's shared memory. If this process is killed, `sweep` does that.
+    It is in `parent`, or the temporary folder. It is deleted afterwards, with the job's shared
+    memory. If this process is killed, the next `sweep` does that.
     """
-    sweep()
-    lock = Path(tempfile.gettempdir(), f"shardwright-{secrets.token_hex(8)}.lock")
+    sweep(parent)
+    lock = Path(parent or tempfile.gettempdir(), f"shardwright-{secrets.token_hex(8)}.lock")
     with locks.held(lock, f"waiting for {lock}"):
         try:
             lock.with_suffix("").mkdir(0o700)
@@ -34,9 +35,9 @@ def private_folder() -> Iterator[Path]:
             _clear(lock)
 
 
-def sweep() -> None:
+def sweep(parent: Path | None = None) -> None:
     """Clear what this user's killed jobs left on this host."""
-    for lock in Path(tempfile.gettempdir()).glob(_LOCKS):
+    for lock in Path(parent or tempfile.gettempdir()).glob(_LOCKS):
         with contextlib.suppress(FileNotFoundError):
             if lock.lstat().st_uid == os.getuid():
                 with locks.attempt(lock) as abandoned:
@@ -45,7 +46,7 @@ def sweep() -> None:
 
 
 def unlink_mapped_segments() -> None:
-    """Have MPICH's segments end with their last user. It deletes them only after a clean exit."""
+    """Unlink MPICH's shared memory while it is mapped. MPICH does so only after a clean exit."""
     for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
         if (name := line.split()[-1]).startswith(f"{_SHARED_MEMORY}/mpich_"):
             Path(name).unlink(missing_ok=True)
@@ -54,11 +55,11 @@ def unlink_mapped_segments() -> None:
 def _clear(lock: Path) -> None:
     shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
     with contextlib.suppress(FileNotFoundError):
-        started = lock.stat().st_ctime_ns
+        started_ns = lock.stat().st_ctime_ns
         for segment in _SHARED_MEMORY.iterdir():
             if segment.name.startswith(_SEGMENTS):
                 with contextlib.suppress(OSError):  # it is in use, gone, or another user's
-                    _delete_if_unused(segment, started)
+                    _delete_if_unused(segment, started_ns)
 
 
 def _delete_if_unused(segment: Path, since_ns: int) -> None:

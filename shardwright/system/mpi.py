@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from shardwright.system import cleanup
 from shardwright.system.errors import ShardwrightError
-from shardwright.system.processes import Command, tree
+from shardwright.system.processes import Command, SupervisedProcess
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -30,7 +29,8 @@ _OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1
 _OPEN_MPI_FLAGS = ("--oversubscribe", "--bind-to", "none")
 # MPICH gives the ranks on other hosts the whole environment. Open MPI has to be told each name.
 _FORWARDED = re.compile(r"(PYTHON)?PATH$|(LD|MPI4PY|SHARDWRIGHT|HF|UCX|FI|TRITON)_")
-_REMOTE_GRACE = 5
+_OPEN_MPI_VERSION = re.compile(r"\((?:Open MPI|OpenRTE)\) (\d+)")
+_REMOTE_GRACE_SECONDS = 5
 _VERSION_SECONDS = 60
 
 
@@ -49,53 +49,45 @@ def launch(command: Command, size: int, folder: Path) -> Command:
     `folder` is a private one, for the launcher's own files.
     """
     mpiexec = find_mpiexec()
-    environment, launcher = {**command.environment, **_ONE_HOST}, [mpiexec]
-    match _maker(mpiexec):
-        case "Open MPI":
-            environment |= _OPEN_MPI
-            environment["OMPI_MCA_orte_tmpdir_base"] = str(folder)
-            environment["PRTE_MCA_prte_tmpdir_base"] = str(folder)
-            launcher += [*_OPEN_MPI_FLAGS, "--host", f"localhost:{size}"]
-            launcher += ["--mca", "btl", "^tcp", "--mca", "oob_tcp_if_include", "lo"]
-        case "MPICH":
-            # Its launcher for one host opens no port. The general one listens on every interface.
-            forker = Path(mpiexec).with_name("mpiexec.gforker")
-            launcher = [str(forker)] if forker.exists() else [mpiexec, "-launcher", "fork"]
-    return Command([*launcher, "-n", str(size), *command.arguments], environment)
+    version = _version_text(mpiexec)
+    environment = {**command.environment, **_ONE_HOST}
+    launcher = [mpiexec]
+    if open_mpi := _OPEN_MPI_VERSION.search(version):
+        environment |= _OPEN_MPI
+        environment["OMPI_MCA_orte_tmpdir_base"] = str(folder)
+        environment["PRTE_MCA_prte_tmpdir_base"] = str(folder)
+        launcher += [*_OPEN_MPI_FLAGS, "--host", f"localhost:{size}", "--mca", "btl", "^tcp"]
+        # Version 5 refuses this if the host has another interface. Its ranks use loopback anyway.
+        if int(open_mpi[1]) < 5:
+            launcher += ["--mca", "oob_tcp_if_include", "lo"]
+    elif "HYDRA" in version:
+        # MPICH's gforker opens no port, while Hydra listens on every interface.
+        gforker = Path(mpiexec).with_name("mpiexec.gforker")
+        launcher = [str(gforker)] if gforker.exists() else [mpiexec, "-launcher", "fork"]
+    arguments = [*launcher, "-n", str(size), *command.arguments]
+    return Command(arguments, environment, is_local_launcher=True)
 
 
 def spread(command: Command, copies: Mapping[str, int], options: Sequence[str]) -> Command:
     """The command that runs so many copies of `command` on each host, numbered host by host."""
-    mpiexec, environment = find_mpiexec(), dict(command.environment)
+    mpiexec = find_mpiexec()
+    environment = dict(command.environment)
     hosts = ",".join(f"{host}:{count}" for host, count in copies.items())
     flags = ["-hosts", hosts]
-    if _maker(mpiexec) == "Open MPI":
+    if _OPEN_MPI_VERSION.search(_version_text(mpiexec)):
         names = {*environment, *filter(_FORWARDED.match, os.environ)}
         flags = [*_OPEN_MPI_FLAGS, "--host", hosts, "--map-by", "slot"]
         flags += [word for name in sorted(names) for word in ("-x", name)]
         environment |= _OPEN_MPI
     launcher = [mpiexec, *flags, *options, "-n", str(sum(copies.values()))]
-    return Command([*launcher, *command.arguments], environment, _REMOTE_GRACE)
+    return Command([*launcher, *command.arguments], environment, _REMOTE_GRACE_SECONDS)
 
 
-def ranks_have_left(launcher: int) -> bool:
-    """Of a job from `launch` whose ranks had started. gforker often idles for 2 s after that."""
-    return len(tree(launcher)) <= 1
-
-
-def _maker(mpiexec: str) -> str | None:
-    try:
-        version = subprocess.run(
-            [mpiexec, "--version"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_VERSION_SECONDS,
-        ).stdout
-    except subprocess.TimeoutExpired:
-        raise ShardwrightError(f"`{mpiexec} --version` hangs. {REINSTALL}") from None
-    if b"Open MPI" in version or b"OpenRTE" in version:
-        return "Open MPI"
-    return "MPICH" if b"HYDRA" in version else None
+def _version_text(mpiexec: str) -> str:
+    with SupervisedProcess(Command([mpiexec, "--version"])) as process:
+        if not process.wait(_VERSION_SECONDS):
+            raise ShardwrightError(f"`{mpiexec} --version` hangs. {REINSTALL}")
+        return process.stop().output
 
 
 def load() -> str:
@@ -137,18 +129,19 @@ def join(size: int) -> "Intracomm":
 
 
 @contextmanager
-def membership(size: int, variable: str | None) -> Iterator[int]:
-    """This process's number among `size`, from a launcher's `variable` or else from MPI."""
+def joined(size: int, variable: str | None) -> Iterator[int]:
+    """This process's index in a job of `size`, from a launcher's `variable` or else from MPI."""
     if variable or size == 1:
         yield int(os.environ[variable]) if variable else 0
     else:
-        with cleanup.private_folder():  # after a death in here, this host's next job clears up
+        # If we are killed in MPI_Init, this folder's lock makes the next job clear /dev/shm.
+        with cleanup.private_folder():
             world = join(size)
         yield world.rank
-        _leave(world)  # not after an error: leaving without it makes the launcher end the others
+        _finalize(world)  # not after an error: an exit without it makes the launcher end the job
 
 
-def _leave(world: "Intracomm") -> None:
+def _finalize(world: "Intracomm") -> None:
     """Wait for the other ranks without spinning on a core that they could use."""
     from mpi4py import MPI
 

@@ -31,6 +31,12 @@ class Secrets:
         items = os.environ.items()
         return cls({name: value for name, value in items if _is_secret(name, value, referenced)})
 
+    def found_in(self, data: object) -> Self:
+        """Those of the secrets that occur in JSON-like data."""
+        text = json.dumps(data)
+        items = self.values.items()
+        return type(self)({name: value for name, value in items if json.dumps(value)[1:-1] in text})
+
     def redact(self, data: Any) -> Any:
         """A copy of a string or of JSON-like data, with `${oc.env:NAME}` for each secret."""
         if not self.values:
