@@ -42,7 +42,10 @@ def run_peer(options, method, engine, work):
     settings = Settings(method, calibration=options.calibration, windows=options.windows)
     tokenizer = load_tokenizer(engine / TOKENIZER, manifest.tokenizer)
     windows = Path(work, "windows.json")
-    windows.write_text(json.dumps(datasets.windows(settings, manifest.spec, tokenizer)))
+    data = datasets.Dataset.locate(options.calibration, "quantize.calibration")
+    count, length = settings.extent(manifest.spec)
+    ids = data.spread_windows(tokenizer, vocab=manifest.spec.vocab, count=count, length=length)
+    windows.write_text(json.dumps(ids))
     target = options.keep or f"{work}/peer"
     usage = measure(
         [options.peer_python, PEERS, "calibrate", options.model, target, method, windows]

@@ -1,17 +1,16 @@
 """Write a Hugging Face checkpoint, in compressed-tensors format if it is quantized."""
 
-import shutil
 from functools import partial
 from typing import Any
 
 from shardwright.engines import artifacts
-from shardwright.engines.folder import TOKENIZER
 from shardwright.exporting import layout
 from shardwright.exporting.writing import write_part
 from shardwright.models.config import CONFIG
 from shardwright.pipelines.context import Context
 from shardwright.planning import host
 from shardwright.system.files import write_json
+from shardwright.tokenization import exported
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -29,7 +28,9 @@ def run(context: Context) -> dict[str, Any]:
     weight_map = {name: file for file, names in written.items() for name in names}
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     write_json(context.output / "model.safetensors.index.json", index)
-    write_json(context.output / CONFIG, layout.config(source.checkpoint, source.scheme))
-    for path in (context.inputs["convert"].path / TOKENIZER).glob("*"):
-        shutil.copyfile(path, context.output / path.name)
+    tokenizer = artifacts.model(context.inputs).tokenizer
+    config = exported.model_config(layout.config(source.checkpoint, source.scheme), tokenizer)
+    write_json(context.output / CONFIG, config)
+    copies = context.inputs["convert"].path / exported.EXPORT_TOKENIZER
+    exported.write_files(copies, context.output, config, tokenizer)
     return {"bytes": size}

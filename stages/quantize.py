@@ -17,6 +17,8 @@ from shardwright.planning import host
 from shardwright.quantization.scheme import Scheme
 from shardwright.quantization.settings import Settings, choose_scheme
 from shardwright.system import files, hardware, resources
+from shardwright.tokenization.datasets import Dataset
+from shardwright.tokenization.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from shardwright.quantization.quantized import Report
@@ -25,9 +27,7 @@ if TYPE_CHECKING:
 def survey(inputs: artifacts.Inputs, memory: int, device: str, recipe: dict[str, Any]) -> Survey:
     if not (settings := Settings(**recipe)).calibrates:
         return Survey()
-    from shardwright.tokenization import datasets
-
-    text = files.file_digest(datasets.locate(settings.calibration))
+    text = files.file_digest(_dataset(settings).path)
     return Survey(identity=[text, hardware.numerics(device), resources.cores()])
 
 
@@ -48,6 +48,10 @@ def run(context: Context, device: str, recipe: dict[str, Any]) -> dict[str, Any]
             merged.setdefault(kind, {}).update(figures)
     worst = max(merged["relative_errors"].values(), default=0.0)
     return metrics | {"worst_relative_error": worst, **merged}
+
+
+def _dataset(settings: Settings) -> Dataset:
+    return Dataset.locate(str(settings.calibration), "quantize.calibration", settings.column)
 
 
 def _round_plainly(context: Context, scheme: Scheme, matrices: list[Tensor]) -> Iterable["Report"]:
@@ -73,12 +77,12 @@ def _round_plainly(context: Context, scheme: Scheme, matrices: list[Tensor]) -> 
 def _calibrate(
     context: Context, scheme: Scheme, settings: Settings, device: str
 ) -> tuple[int, list["Report"]]:
-    from shardwright.tokenization import datasets
-    from shardwright.tokenization.tokenizer import load_tokenizer
-
     model, device = artifacts.model(context.inputs), hardware.settle_device(device)
     folder = context.inputs["convert"].path / TOKENIZER
-    windows = datasets.windows(settings, model.spec, load_tokenizer(folder, model.tokenizer))
+    count, length = settings.extent(model.spec)
+    windows = _dataset(settings).spread_windows(
+        load_tokenizer(folder, model.tokenizer), vocab=model.spec.vocab, count=count, length=length
+    )
 
     from shardwright.calibration.layers import Calibrator
     from shardwright.planning.calibration import spills

@@ -6,6 +6,7 @@ python damage.py READER EXAMPLES FILE...
 import json
 import resource
 import sys
+import tempfile
 from pathlib import Path
 
 import yaml
@@ -13,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shardwright import ShardwrightError
-from shardwright.checkpoints import convert, source, tokenizer_files
+from shardwright.checkpoints import convert, source
 from shardwright.cli import recipes
 from shardwright.engines.folder import open_manifest
 from shardwright.models.config import Corrections
@@ -21,6 +22,7 @@ from shardwright.models.layout import Parallel, rank_layouts
 from shardwright.pipelines.store import Slot
 from shardwright.planning import plan
 from shardwright.system import files
+from shardwright.tokenization import conversion
 
 MEMORY_BYTES = 1 << 30
 SECONDS_A_FILE = 5
@@ -85,7 +87,8 @@ def checkpoint(path):
     """What download and convert do, and what later stages derive from their output."""
     found = source.fetch(str(path.parent), None, None)
     opened = convert.open_checkpoint(found, Corrections())
-    tokenizer_files.describe(found.folder, found.extras, opened.config)
+    with tempfile.TemporaryDirectory() as copies:
+        conversion.convert(found.folder, found.extras, opened.config, found.name, Path(copies))
     files.write_json(kept := path.parent.with_suffix(".views"), opened)
     spec = files.read_json(kept, convert.Checkpoint).spec
     for view in opened.views.values():

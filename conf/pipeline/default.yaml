@@ -9,7 +9,8 @@ stages:
       revision: ${model.revision}
   convert:
     _target_: shardwright.stages.convert.run
-    version: 2
+    survey: shardwright.stages.convert.survey
+    version: 3
     needs: [download]
     settings:
       dtype: ${model.dtype}

@@ -9,5 +9,5 @@ stages:
   benchmark: null
   export:
     _target_: shardwright.stages.export.run
-    version: 1
+    version: 2
     needs: [convert, quantize]

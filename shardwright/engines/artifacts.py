@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from shardwright.checkpoints.tokenizer_files import TokenizerSpec
 from shardwright.engines.folder import TOKENIZER, rank_folder
 from shardwright.engines.manifest import Manifest
 from shardwright.engines.publishing import Contents
 from shardwright.models.spec import ModelSpec
 from shardwright.quantization.scheme import Scheme
 from shardwright.system.files import read_json
+from shardwright.tokenization.spec import TokenizerSpec
 
 if TYPE_CHECKING:
     from shardwright.checkpoints.convert import Checkpoint

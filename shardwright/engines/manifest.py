@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shardwright.checkpoints.tokenizer_files import TokenizerSpec
 from shardwright.kernels.operands import PAGE
 from shardwright.models.layout import Parallel
 from shardwright.models.spec import ModelSpec
 from shardwright.quantization.scheme import Scheme
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.files import FileRecord
+from shardwright.tokenization.spec import TokenizerSpec
 
 _DEFAULT_LENGTH = 8192
 

@@ -71,7 +71,7 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
 
         library.load(library.choose(gpu, recipe["device"], spec.dtype, blueprint.scheme))
     if (settings := Settings(**recipe["quantize"])).calibrates and "quantize" in stages:
-        datasets.locate(settings.calibration)
+        datasets.Dataset.locate(str(settings.calibration), "quantize.calibration")
     if "export" in stages and "build" not in stages:
         export_limits.check(spec, blueprint.scheme)
     free = _free_for_a_rank(recipe, gpu, blueprint.parallel)

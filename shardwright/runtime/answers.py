@@ -1,31 +1,39 @@
 """A request's answer as it grows: its text, and the reason to stop."""
 
 import math
-from collections.abc import Set
+from typing import cast
 
-from shardwright.runtime.request import Completion
+from shardwright.runtime.prompts import Prompts
+from shardwright.runtime.request import Completion, Request
 from shardwright.runtime.scheduler import Sequence
-from shardwright.tokenization.tokenizer import Tokenizer
-
-_CONTEXT = 4  # tokens before the new ones, which decide such things as a leading space
+from shardwright.tokenization.detokenizer import Detokenizer
+from shardwright.tokenization.stop_strings import StopStrings
 
 
 class Answer:
+    """Its text grows with each token if it is streamed or has stop strings, and else at the end."""
+
     def __init__(
-        self, sequence: Sequence, tokenizer: Tokenizer | None, end_ids: Set[int], streamed: bool
+        self, sequence: Sequence, request: Request, prompts: Prompts, streamed: bool
     ) -> None:
-        self.sequence, self.streamed = sequence, streamed
+        """`request` is one that `prompts` has admitted."""
+        self.sequence = sequence
+        self.streamed = streamed
         self.completion = Completion()
-        self._tokenizer, self._stops = tokenizer, sequence.request.stops
-        self._end_ids = frozenset() if sequence.request.ignore_eos else end_ids
-        self._context, self._decoded = (
-            max(sequence.prompt_length - _CONTEXT, 0),
-            sequence.prompt_length,
-        )
-        self._sent_tokens = self._sent_text = 0
+        self._max_tokens = request.max_tokens
+        self._end_ids = () if request.ignore_eos else prompts.spec.end_ids
+        self._detokenizer: Detokenizer | None = None
+        self._stops: StopStrings | None = None
+        if prompts.tokenizer:
+            self._detokenizer = Detokenizer(prompts.tokenizer, cast(list[int], request.prompt))
+            if request.stops:
+                self._stops = StopStrings(request.stops, prompts.tokenizer)
+        self._decoded_tokens = 0
+        self._sent_tokens = 0
+        self._sent_text = 0
 
     def add(self, token: int, logprob: float) -> None:
-        completion, tokens = self.completion, self.sequence.tokens
+        completion = self.completion
         if not math.isfinite(logprob):
             completion.finish_reason = "error"
             completion.error = (
@@ -35,47 +43,42 @@ class Answer:
             return
         completion.token_ids.append(token)
         completion.logprobs.append(logprob)
-        ended = token in self._end_ids
-        if ended or len(tokens) == self.sequence.final_length:
-            completion.finish_reason = "stop" if ended else "length"
-        if completion.finish_reason or self._stops or self.streamed:
-            self._decode(len(tokens) - ended)
+        if token in self._end_ids:
+            completion.finish_reason = "stop"
+        elif len(completion.token_ids) == self._max_tokens:
+            completion.finish_reason = "length"
+        if self._detokenizer and (completion.finish_reason or self._stops or self.streamed):
+            self._decode(self._detokenizer)
 
-    def take_news(self) -> Completion:
+    def take_delta(self) -> Completion:
         """What has been added since the last call. Text that may begin a stop string is held."""
         whole = self.completion
-        text_end = len(whole.text) - (0 if whole.finish_reason else self._held())
-        news = Completion(
-            whole.text[self._sent_text : text_end],
-            whole.token_ids[self._sent_tokens :],
-            whole.logprobs[self._sent_tokens :],
-            whole.finish_reason,
-            whole.error,
+        text_end = len(whole.text)
+        if self._stops and not whole.finish_reason:
+            text_end -= self._stops.held(whole.text)
+        delta = Completion(
+            text=whole.text[self._sent_text : text_end],
+            token_ids=whole.token_ids[self._sent_tokens :],
+            logprobs=whole.logprobs[self._sent_tokens :],
+            finish_reason=whole.finish_reason,
+            error=whole.error,
         )
-        self._sent_tokens, self._sent_text = len(whole.token_ids), text_end
-        return news
+        self._sent_tokens = len(whole.token_ids)
+        self._sent_text = text_end
+        return delta
 
-    def _decode(self, end: int) -> None:
-        if self._tokenizer is None:
+    def _decode(self, detokenizer: Detokenizer) -> None:
+        completion = self.completion
+        tokens = completion.token_ids[self._decoded_tokens :]
+        self._decoded_tokens = len(completion.token_ids)
+        searched = len(completion.text)
+        # An end token is left out of the text, whether or not it is special.
+        completion.text += detokenizer.add(token for token in tokens if token not in self._end_ids)
+        if not (self._stops or completion.finish_reason):
             return
-        completion, tokens = self.completion, self.sequence.tokens
-        before = self._tokenizer.decode(tokens[self._context : self._decoded])
-        text = self._tokenizer.decode(tokens[self._context : end])[len(before) :]
-        # Half a character waits for its other half, but the text before it may already stop.
-        unfinished = text.endswith("\ufffd") and not completion.finish_reason
-        grown, known = completion.text + text, len(completion.text)
-        found = [grown.find(stop, max(known - len(stop), 0)) for stop in self._stops]
-        if hits := [index for index in found if index >= 0]:
-            completion.text, completion.finish_reason = grown[: min(hits)], "stop"
-        elif text and not unfinished:
-            completion.text, self._context, self._decoded = grown, self._decoded, end
-
-    def _held(self) -> int:
-        text = self.completion.text
-        sizes = (
-            n
-            for stop in self._stops
-            for n in range(1, min(len(stop), len(text) + 1))
-            if text.endswith(stop[:n])
-        )
-        return max(sizes, default=0)
+        text = completion.text + detokenizer.pending()
+        if self._stops and (start := self._stops.find(text, searched, tokens[-1])) is not None:
+            completion.text = text[:start]
+            completion.finish_reason = "stop"
+        elif completion.finish_reason:
+            completion.text = text

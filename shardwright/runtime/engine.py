@@ -1,10 +1,12 @@
 """`shardwright.Engine`: a built engine, ready to generate."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import Any, Self, cast, overload
 
 from shardwright.formats.floats import Array
 from shardwright.runtime.answers import Answer
@@ -14,8 +16,13 @@ from shardwright.runtime.request import Completion, Request
 from shardwright.runtime.scheduler import Sequence
 from shardwright.runtime.step import LoadOptions
 from shardwright.system.errors import ShardwrightError
+from shardwright.tokenization.chat import Message
 
 Prompt = str | list[int] | Request
+
+# What `completions` holds, in batches. Finished answers wait behind an earlier one that is long.
+_BATCHES_QUEUED = 2
+_BATCHES_KEPT = 32
 
 
 class Engine:
@@ -51,10 +58,6 @@ class Engine:
         self.prompts = Prompts.of(folder, manifest).within(replicas.max_seq_len)
         self.tokenizer = self.prompts.tokenizer
         self._replicas = replicas
-        self._end_ids = {
-            *manifest.tokenizer.end_ids,
-            *(self.tokenizer.end_ids if self.tokenizer else ()),
-        }
         self._answers: dict[Sequence, Answer] = {}
 
     @overload
@@ -75,24 +78,33 @@ class Engine:
             return completion
         return list(self.completions(_request(prompt, settings) for prompt in prompts))
 
-    def completions(self, requests: Iterable[Request]) -> Iterator[Completion]:
-        """Run the requests together, and yield each answer once those before it are finished."""
-        answers: list[Answer | Completion] = []
+    def completions(self, requests: Iterable[Request | ShardwrightError]) -> Iterator[Completion]:
+        """Run the requests together, and yield each answer once those before it are finished.
+
+        Requests are taken only as room opens, so there may be any number of them. An error in a
+        request's place, such as that of a line which did not parse, is answered as a refusal.
+        """
+        batch = self.manifest.limits.max_batch_size * self.manifest.parallel.dp
+        unread = iter(requests)
+        running: list[Answer] = []
+        in_order: deque[Completion] = deque()
         try:
-            for request in requests:
-                try:
-                    answers.append(self.submit(request))
-                except ShardwrightError as error:
-                    answers.append(Completion(finish_reason="error", error=str(error)))
-            for answer in answers:
-                completion = answer.completion if isinstance(answer, Answer) else answer
-                while not completion.finish_reason:
+            while True:
+                running = [answer for answer in running if not answer.completion.finish_reason]
+                room = min(
+                    _BATCHES_QUEUED * batch - len(running), _BATCHES_KEPT * batch - len(in_order)
+                )
+                for request in islice(unread, room):
+                    in_order.append(self._start(request, running))
+                if not in_order:
+                    return
+                if not in_order[0].finish_reason:
                     self.step()
-                yield completion
+                while in_order and in_order[0].finish_reason:
+                    yield in_order.popleft()
         finally:
-            for answer in answers:
-                if isinstance(answer, Answer):
-                    self.cancel(answer)
+            for answer in running:
+                self.cancel(answer)
 
     def stream(self, prompt: Prompt, **settings: Any) -> Iterator[Completion]:
         """Yield the answer piece by piece. Leaving the loop early cancels the request."""
@@ -101,20 +113,25 @@ class Engine:
             finished = False
             while not finished:
                 if answer.completion.finish_reason or answer in self.step():
-                    yield (news := answer.take_news())
-                    finished = news.finish_reason is not None
+                    yield (delta := answer.take_delta())
+                    finished = delta.finish_reason is not None
         finally:
             self.cancel(answer)
 
-    def chat_prompt(self, messages: Iterable[Mapping[str, Any]]) -> list[int]:
-        """The tokens that ask for the assistant's next turn, by the model's chat template."""
-        return self.prompts.chat(messages)
+    def chat_prompt(
+        self, messages: Iterable[Message], chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The tokens that ask for the assistant's next turn, by the model's chat template.
+
+        `chat_template_kwargs` are the template's variables, such as `enable_thinking`.
+        """
+        return self.prompts.chat(messages, chat_template_kwargs)
 
     def submit(self, request: Request, streamed: bool = False) -> Answer:
         """Queue a request. Calls to `step` then fill in the answer."""
-        tokens = self.prompts.admit(request)
-        sequence = self._replicas.add(request, tokens)
-        answer = self._answers[sequence] = Answer(sequence, self.tokenizer, self._end_ids, streamed)
+        request = self.prompts.admit(request)
+        sequence = self._replicas.add(request.resolve(), list(cast(list[int], request.prompt)))
+        answer = self._answers[sequence] = Answer(sequence, request, self.prompts, streamed)
         return answer
 
     def step(self) -> list[Answer]:
@@ -159,6 +176,16 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _start(self, request: Request | ShardwrightError, running: list[Answer]) -> Completion:
+        """The completion that will grow, or a finished one for a request that is refused."""
+        if isinstance(request, ShardwrightError):
+            return Completion(finish_reason="error", error=str(request))
+        try:
+            running.append(self.submit(request))
+        except ShardwrightError as error:
+            return Completion(finish_reason="error", error=str(error))
+        return running[-1].completion
 
 
 def _request(prompt: Prompt, settings: Mapping[str, Any]) -> Request:

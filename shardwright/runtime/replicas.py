@@ -18,7 +18,7 @@ from shardwright.engines.folder import open_manifest
 from shardwright.engines.manifest import Manifest
 from shardwright.formats.floats import Array
 from shardwright.kernels.operands import PAGE
-from shardwright.runtime.request import Request
+from shardwright.runtime.request import SamplingParams
 from shardwright.runtime.scheduler import Scheduler, Sequence
 from shardwright.runtime.step import Executor, LoadOptions
 from shardwright.system import hardware
@@ -54,7 +54,7 @@ class Replicas:
         self._in_flight: list[deque[list[Sequence]]] = [deque() for _ in range(parallel.dp)]
         self._depth = max(parallel.pp, 1 + self.worker_info.runs_ahead)
 
-    def add(self, request: Request, tokens: list[int]) -> Sequence:
+    def add(self, request: SamplingParams, tokens: list[int]) -> Sequence:
         """Queue a checked request whose prompt is `tokens`."""
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
         final = min(len(tokens) + request.max_tokens, self.max_seq_len)
@@ -87,7 +87,7 @@ class Replicas:
             self.step()
         length, scheduler = len(tokens), self._schedulers[0]
         sequence = Sequence(
-            Request([], temperature=0, seed=0),
+            SamplingParams(temperature=0, seed=0),
             tokens,
             length,
             length,

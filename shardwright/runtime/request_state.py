@@ -11,7 +11,7 @@ from shardwright.kernels.sampling import SETTINGS, SamplerState
 from shardwright.kernels.transfer import upload
 from shardwright.models.layout import RankLayout
 from shardwright.runtime import positions as position_effects
-from shardwright.runtime.request import Request
+from shardwright.runtime.request import SamplingParams
 from shardwright.runtime.step import NewRequest
 
 _COLDEST = 1e-5  # below this temperature the scores would overflow, and the draw is greedy anyway
@@ -28,7 +28,7 @@ class RequestState:
             self._block_table = torch.zeros(count, limits.sequence_pages, dtype=torch.int32)
             self._frequencies = torch.zeros(count, self._rope.dim // 2 if self._rope else 0)
             self.sampler = SamplerState(
-                torch.tensor([_settings(Request([], temperature=0))] * count),
+                torch.tensor([_settings(SamplingParams(temperature=0))] * count),
                 torch.zeros(count, dtype=torch.int64),
                 torch.empty(count, self._vocab * self._samples, dtype=torch.int32),
                 torch.zeros(count, dtype=torch.int32),
@@ -52,7 +52,7 @@ class RequestState:
                 )
             if new.request.penalised and self._samples:
                 counts = self.sampler.counts[new.req_index].zero_()
-                counts.index_fill_(0, self._upload(new.request.prompt, np.int64), 1)
+                counts.index_fill_(0, self._upload(new.prompt, np.int64), 1)
                 output = self._upload(new.output, np.int32)
                 counts.index_add_(0, output, torch.full_like(output, 2))
 
@@ -81,7 +81,7 @@ class RequestState:
         return upload(torch.from_numpy(np.array(values, dtype)), self._device)
 
 
-def _settings(request: Request) -> list[float]:
+def _settings(request: SamplingParams) -> list[float]:
     values = {name: float(getattr(request, name)) for name in SETTINGS}
     values["temperature"] *= request.temperature >= _COLDEST
     values["top_p"] = max(request.top_p, 1e-9)

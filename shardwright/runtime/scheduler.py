@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
@@ -11,13 +11,13 @@ import xxhash
 from shardwright.engines.manifest import Limits
 from shardwright.kernels.operands import PAGE
 from shardwright.runtime.block_pool import BlockPool
-from shardwright.runtime.request import Request
+from shardwright.runtime.request import SamplingParams
 from shardwright.runtime.step import FROM_DEVICE, NewRequest, SchedulerOutput
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    request: Request
+    request: SamplingParams
     tokens: list[int]
     """The prompt, then the output as it comes back."""
     prompt_length: int
@@ -139,7 +139,8 @@ class Scheduler:
         prompt, output = seen[: sequence.prompt_length], seen[sequence.prompt_length :]
         return NewRequest(
             sequence.req_index,
-            replace(request, prompt=prompt),
+            request,
+            prompt,
             output,
             sequence.frequencies,
             reused,

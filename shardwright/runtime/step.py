@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from shardwright.engines.manifest import Manifest, settle_limits
 from shardwright.formats.floats import Array
-from shardwright.runtime.request import Request
+from shardwright.runtime.request import SamplingParams
 
 FROM_DEVICE = -1
 """In place of a token: the one last sampled for this req_index, which the host has not seen yet."""
@@ -16,8 +16,10 @@ class NewRequest:
     """A sequence takes a req_index."""
 
     req_index: int
-    request: Request
-    """Its settings, with the seed chosen. The prompt's tokens are there only for a penalty."""
+    request: SamplingParams
+    """Its settings, with the seed chosen."""
+    prompt: list[int]
+    """Only for a penalty."""
     output: list[int]
     """What it had generated before it was preempted, for a penalty."""
     frequencies: tuple[float, ...]

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from fastapi import FastAPI, Request
@@ -30,7 +31,7 @@ class _Events(StreamingResponse):
     media_type = "text/event-stream"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """With no watch on the client: Api keeps one, for whole answers too."""
+        """Skip Starlette's disconnect listener: `Api` has one for streamed and whole answers."""
         await self.stream_response(send)
 
 
@@ -42,11 +43,13 @@ class Api:
     access: Access
     _started: int = field(default_factory=lambda: int(time.time()))
     _watchers: set[asyncio.Task[None]] = field(default_factory=set)
+    _reader: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    """One thread: parsing and tokenizing a body take many times its size."""
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
         app.get("/health")(self.health)
-        # A plain route skips the solving of parameters, which a burst of requests would wait for.
+        # A plain route skips FastAPI's dependency injection, which slows a burst of requests.
         app.add_route("/v1/completions", self.completions, ["POST"])
         app.add_route("/v1/chat/completions", self.chat, ["POST"])
         app.get("/v1/models")(self.models)
@@ -109,7 +112,9 @@ class Api:
         if len(body) <= _QUICK_BYTES:
             question = read(body, self.prompts)
         else:
-            question = await asyncio.to_thread(read, body, self.prompts)
+            question = await asyncio.get_running_loop().run_in_executor(
+                self._reader, read, body, self.prompts
+            )
         call = self.engine.submit(question.requests, question.stream)
         self._watchers.add(watcher := asyncio.create_task(self._cancel_at_the_end(request, call)))
         watcher.add_done_callback(self._watchers.remove)

@@ -50,7 +50,7 @@ class EngineCore:
         for answer in self._engine.step():
             finished = answer.completion.finish_reason
             if finished or answer.streamed:
-                deltas[self._request_ids[answer]] = answer.take_news()
+                deltas[self._request_ids[answer]] = answer.take_delta()
             if finished:
                 self._drop(self._request_ids[answer])
         self._channel.send(Outputs(deltas, self._engine.free_pages))

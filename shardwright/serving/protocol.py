@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
 
+from shardwright.runtime import json_requests
 from shardwright.runtime.prompts import Prompts
 from shardwright.runtime.request import FIELDS, Request
 from shardwright.system import files
@@ -57,23 +58,9 @@ class _CompletionBody(_Body):
     logprobs: int | None = None
 
 
-class _TextPart(Struct):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] | None = None
-
-    def plain(self) -> dict[str, str]:
-        content = self.content or ""
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
-
-
 class _ChatBody(_Body):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: list[dict[str, Any]]
+    chat_template_kwargs: dict[str, Any] | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
 
@@ -100,34 +87,35 @@ def read_completion(data: bytes, prompts: Prompts) -> Question:
             "Only generated tokens have log-probabilities: set logprobs to 0 or 1, without echo."
         )
     given = _each_prompt(body.prompt)
+    if len(given) * body.n > _MOST_CHOICES:
+        raise ShardwrightError(f"n times the number of prompts may be {_MOST_CHOICES} at most.")
     echoes = [_text(prompt, prompts) if body.echo else "" for prompt in given]
     requests = [replace(sampling, prompt=prompt) for prompt in given]
     return _question(body, requests, echoes, body.logprobs is not None, prompts)
 
 
 def read_chat(data: bytes, prompts: Prompts) -> Question:
-    body, request = _parse(data, _ChatBody, max_tokens=prompts.longest)
+    body, request = _parse(data, _ChatBody)
+    if body.n > _MOST_CHOICES:
+        raise ShardwrightError(f"n may be {_MOST_CHOICES} at most.")
     if body.max_completion_tokens is not None:
         request = replace(request, max_tokens=body.max_completion_tokens)
-    tokens = prompts.chat(message.plain() for message in body.messages)
+    request = request.with_defaults(max_tokens=prompts.spec.sampling.max_tokens or prompts.longest)
+    tokens = prompts.chat(json_requests.messages(body.messages), body.chat_template_kwargs)
     return _question(body, [replace(request, prompt=tokens)], [""], body.logprobs, prompts)
 
 
-def _parse(data: bytes, kind: type[Body], **defaults: Any) -> tuple[Body, Request]:
+def _parse(data: bytes, kind: type[Body]) -> tuple[Body, Request]:
     """The endpoint's own fields, and a request that lacks only its prompt."""
-    fields = files.parse_json(data, dict, "The request's JSON")
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = json_requests.given_fields(files.parse_json(data, dict, "The request's JSON"))
     known = {*kind.__struct_fields__, *_SAMPLING, *_IGNORED}
     for name in sorted(given.keys() - known):
         if name not in _UNSUPPORTED:
             raise ShardwrightError(f"Unknown field '{name[:80]}'. {suggestion(name[:80], known)}")
         if given[name] not in _UNSUPPORTED[name]:
             raise ShardwrightError(f"This server does not support {name}. Leave it out.")
-    try:
-        request = msgspec.convert(defaults | given | {"prompt": []}, Request)
-        body = msgspec.convert(given, kind)
-    except msgspec.ValidationError as error:
-        raise ShardwrightError(f"{error}.") from None
+    request = json_requests.convert(given | {"prompt": []}, Request)
+    body = json_requests.convert(given, kind)
     if any(len(stop) > _LONGEST_STOP for stop in request.stops):
         raise ShardwrightError(f"A stop string may have {_LONGEST_STOP} characters at most.")
     return body, request
@@ -151,9 +139,7 @@ def _text(prompt: str | list[int], prompts: Prompts) -> str:
 def _question(
     body: _Body, requests: list[Request], echoes: list[str], logprobs: bool, prompts: Prompts
 ) -> Question:
-    if len(requests) * body.n > _MOST_CHOICES:
-        raise ShardwrightError(f"n times the number of prompts may be {_MOST_CHOICES} at most.")
-    admitted = [replace(request, prompt=prompts.admit(request)) for request in requests]
+    admitted = [prompts.admit(request) for request in requests]
     return Question(
         [choice for request in admitted for choice in _choices(request, body.n)],
         sum(len(request.prompt) for request in admitted),

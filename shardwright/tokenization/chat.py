@@ -1,51 +1,68 @@
 """Turning messages into a prompt with the checkpoint's chat template."""
 
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from shardwright.system import files
-from shardwright.system.errors import ShardwrightError
+from shardwright.system.errors import ShardwrightError, suggestion
+from shardwright.tokenization.spec import TokenizerSpec
+
+Message = Mapping[str, Any]
+
+# OpenAI's keys, and the names that servers give to a model's reasoning.
+_MESSAGE_KEYS = {
+    "annotations",
+    "audio",
+    "content",
+    "function_call",
+    "name",
+    "reasoning",
+    "reasoning_content",
+    "refusal",
+    "role",
+    "thinking",
+    "tool_call_id",
+    "tool_calls",
+}
+_RESERVED_VARIABLES = {"chat_template", "conversations", "messages", "return_assistant_tokens_mask"}
 
 
-@dataclass(frozen=True)
-class ChatTemplate:
-    text: str
-    specials: dict[str, Any]
-    """The tokens that it may name, such as `bos_token`."""
+def render(spec: TokenizerSpec, messages: Iterable[Message], variables: Mapping[str, Any]) -> str:
+    """The text that asks for the assistant's next turn, as `apply_chat_template` writes it."""
+    template = _choose_template(spec.chat_templates, variables)
+    conversation = [_checked(message, template) for message in messages]
+    if not conversation:
+        raise ShardwrightError("A chat needs at least one message.")
+    if reserved := sorted(_RESERVED_VARIABLES & variables.keys()):
+        raise ShardwrightError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
 
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        settings: dict[str, Any] = {}
-        for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-            settings |= files.read_json(path, dict) if path.exists() else {}
-        template = settings.get("chat_template")
-        if (folder / "chat_template.jinja").exists():
-            template = files.read_text(folder / "chat_template.jinja", files.MAX_JSON_BYTES)
-        if isinstance(template, list):
-            template = next(
-                (named["template"] for named in template if named["name"] == "default"), None
+    # transformers' renderer runs the template in Jinja's sandbox. It needs no torch.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    given: dict[str, Any] = {"add_generation_prompt": True, **spec.special_tokens, **variables}
+    try:
+        rendered = render_jinja_template([conversation], chat_template=template, **given)
+    except Exception as error:  # a template's expressions can raise anything
+        raise ShardwrightError(f"The chat template refused these messages: {error}") from None
+    return str(rendered[0][0])
+
+
+def _choose_template(templates: Mapping[str, str], variables: Mapping[str, Any]) -> str:
+    if variables.get("tools") is not None and "tool_use" in templates:
+        return templates["tool_use"]
+    if "default" not in templates:
+        raise ShardwrightError("This model has no chat template. Give it a plain prompt.")
+    return templates["default"]
+
+
+def _checked(message: Message, template: str) -> dict[str, Any]:
+    """Without its nulls. A key that is unusual, and that the template never names, is a typo."""
+    if not isinstance(message, Mapping):
+        raise ShardwrightError('A message has the form {"role": "user", "content": "..."}.')
+    given = {key: value for key, value in message.items() if value is not None}
+    for key in sorted(given.keys() - _MESSAGE_KEYS):
+        if not re.search(rf"[.'\"]{re.escape(key[:80])}\b", template):
+            raise ShardwrightError(
+                f"Unknown key '{key[:80]}' in a message. {suggestion(key[:80], _MESSAGE_KEYS)}"
             )
-        if not template:
-            raise ShardwrightError("This model has no chat template. Give it a plain prompt.")
-        specials = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        return cls(template, specials)
-
-    def render(self, messages: Iterable[Mapping[str, Any]]) -> str:
-        """The template runs in Jinja's sandbox, through transformers' own renderer."""
-        from jinja2 import TemplateError
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        conversation = [dict(message) for message in messages]
-        try:
-            rendered = render_jinja_template(
-                [conversation], chat_template=self.text, add_generation_prompt=True, **self.specials
-            )
-        except TemplateError as error:
-            raise ShardwrightError(f"The chat template refused these messages: {error}") from None
-        return str(rendered[0][0])
+    return given

@@ -1,133 +1,99 @@
-"""Text to tokens and back, from a tokenizer's data file. No checkpoint's own code is ever run."""
+"""Text to token ids and back, by the tokenizer.json that the convert stage stored."""
 
-import base64
 import re
 import threading
-from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from shardwright.checkpoints.tokenizer_files import TokenizerSpec
 from shardwright.system.errors import ShardwrightError
+from shardwright.tokenization.spec import TOKENIZER_FILE, TokenizerSpec
 
-CHARACTERS_A_TOKEN = 32
-"""Far above any tokenizer's average: text past this many for each token wanted is not encoded."""
+if TYPE_CHECKING:
+    import tokenizers
 
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# By their distance from the end of the ordinary vocabulary.
-_LLAMA3_SPECIALS = {
-    "<|begin_of_text|>": 0,
-    "<|end_of_text|>": 1,
-    "<|start_header_id|>": 6,
-    "<|end_header_id|>": 7,
-    "<|eom_id|>": 8,
-    "<|eot_id|>": 9,
-    "<|python_tag|>": 10,
-}
-_QWEN_SPECIALS = {"<|endoftext|>": 0, "<|im_start|>": 1, "<|im_end|>": 2}
+CHUNK_CHARACTERS = 1 << 16
+"""Encoding takes over 100 bytes for each character, so long text goes in chunks of this size."""
+
+_LAST_WORD_GAP = re.compile(r".*(\w(?= \w)|\S\n(?=\w))", re.DOTALL)
+_OVERLAP = 64
 
 
-class Tokenizer(ABC):
-    end_ids: tuple[int, ...] = ()
-    """End tokens that the data file itself names."""
+class Tokenizer:
+    def __init__(self, backend: "tokenizers.Tokenizer", spec: TokenizerSpec) -> None:
+        backend.encode_special_tokens = spec.split_special_tokens
+        self.backend = backend
+        added = backend.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {
+            token_id: token.content for token_id, token in added.items() if token.special
+        }
+        self.byte_ids = {backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)} - {None}
+        """The tokens of SentencePiece's byte fallback."""
 
-    @abstractmethod
-    def encode(self, text: str, bare: bool = False) -> list[int]:
-        """With the tokens that the model expects first, unless `bare`."""
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """`add_special_tokens` adds those that the model expects around a text, such as BOS."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ShardwrightError(
+                f"The text is not valid Unicode at character {error.start}. Give it as UTF-8."
+            ) from None
+        if threading.current_thread() is threading.main_thread():
+            encoding = self.backend.encode(text, add_special_tokens=add_special_tokens)
+        else:
+            # Only the batch call releases the GIL. Its thread pool upsets a process that forks.
+            (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
-    @abstractmethod
+    def encode_chunks(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+        """The tokens of the joined pieces, a chunk at a time and in bounded memory.
+
+        Each chunk is encoded after the end of the one before, so it is not taken for the start of
+        a text. The tokens are those of `encode`, unless a whole chunk has no gap between words.
+        """
+        overlap = ""
+        for chunk in _chunks(pieces):
+            known = len(self.encode(overlap, add_special_tokens=False))
+            yield self.encode(overlap + chunk, add_special_tokens=not overlap)[known:]
+            overlap = chunk[-_OVERLAP:]
+
     def decode(self, tokens: list[int]) -> str:
         """Without special tokens."""
+        return str(self.backend.decode(tokens, skip_special_tokens=True))
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        # The library's own `save` would report a full disk as a bare Exception.
+        (folder / TOKENIZER_FILE).write_bytes(self.backend.to_str().encode())
+
+    def has_text(self, token: int) -> bool:
+        """A special token has none, nor has an id in the padding of the model's vocabulary."""
+        return token not in self.special_tokens and self.backend.id_to_token(token) is not None
 
 
 def load_tokenizer(folder: Path, spec: TokenizerSpec) -> Tokenizer | None:
+    if spec.source is None:
+        return None
+    import tokenizers  # planning and plain rounding import this module, and need no tokenizer
+
+    path = folder / TOKENIZER_FILE
     try:
-        match spec.kind:
-            case "tokenizers" | "gpt2":
-                return _Tokenizers(folder, spec)
-            case "sentencepiece":
-                return _SentencePiece(folder / "tokenizer.model", spec.add_bos)
-            case "llama3":
-                ends = ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"]
-                return _Tiktoken(folder / "tokenizer.model", r"\p{N}{1,3}", _LLAMA3_SPECIALS, ends)
-            case "qwen":
-                return _Tiktoken(
-                    folder / "qwen.tiktoken", r"\p{N}", _QWEN_SPECIALS, [*_QWEN_SPECIALS]
-                )
-            case None:
-                return None
-    except Exception as error:  # these libraries raise bare Exceptions and RuntimeErrors
-        raise ShardwrightError(f"The tokenizer in {folder} cannot be read: {error}") from None
+        return Tokenizer(tokenizers.Tokenizer.from_file(str(path)), spec)
+    except Exception as error:  # the library raises no narrower kind
+        raise ShardwrightError(f"{path} cannot be read: {error}. Build the engine again.") from None
 
 
-class _Tokenizers(Tokenizer):
-    def __init__(self, folder: Path, spec: TokenizerSpec) -> None:
-        import tokenizers
-
-        if spec.kind == "gpt2":
-            self._inner = tokenizers.ByteLevelBPETokenizer(
-                str(folder / "vocab.json"), str(folder / "merges.txt")
-            )
-            self._inner.add_special_tokens(["<|endoftext|>"])
-        else:
-            self._inner = tokenizers.Tokenizer.from_str(
-                (folder / "tokenizer.json").read_text("utf-8-sig")
-            )
-        self._inner.no_truncation()
-        self._inner.no_padding()
-
-    def encode(self, text: str, bare: bool = False) -> list[int]:
-        if threading.current_thread() is threading.main_thread():
-            return list(self._inner.encode(text, add_special_tokens=not bare).ids)
-        # Only the batch call lets other threads run. Its pool would upset a process that forks.
-        return list(self._inner.encode_batch([text], add_special_tokens=not bare)[0].ids)
-
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._inner.decode(tokens, skip_special_tokens=True))
-
-
-class _SentencePiece(Tokenizer):
-    def __init__(self, path: Path, add_bos: bool) -> None:
-        import sentencepiece
-
-        self._inner = inner = sentencepiece.SentencePieceProcessor(model_file=str(path))
-        self._start = [inner.bos_id()] if add_bos and inner.bos_id() >= 0 else []
-        self.end_ids = (inner.eos_id(),)
-        self._controls = {
-            inner.id_to_piece(n): n for n in (inner.bos_id(), inner.eos_id()) if n >= 0
-        }
-
-    def encode(self, text: str, bare: bool = False) -> list[int]:
-        tokens = [] if bare else list(self._start)
-        for piece in re.split(f"({'|'.join(map(re.escape, self._controls)) or '$^'})", text):
-            tokens += (
-                [self._controls[piece]] if piece in self._controls else self._inner.encode(piece)
-            )
-        return tokens
-
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._inner.decode([token for token in tokens if token < len(self._inner)]))
-
-
-class _Tiktoken(Tokenizer):
-    def __init__(self, path: Path, digits: str, specials: dict[str, int], ends: list[str]) -> None:
-        import tiktoken
-
-        lines = map(bytes.split, path.read_bytes().splitlines())
-        ranks = {base64.b64decode(line[0]): int(line[1]) for line in lines if line}
-        ids = {name: len(ranks) + offset for name, offset in specials.items()}
-        pattern = _WORDS.replace("DIGITS", digits)
-        self._inner = tiktoken.Encoding(
-            path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=ids
-        )
-        self._ordinary = len(ranks)
-        self._start = [ids[name] for name in ids if name == "<|begin_of_text|>"]
-        self.end_ids = tuple(ids[name] for name in ends)
-
-    def encode(self, text: str, bare: bool = False) -> list[int]:
-        return ([] if bare else self._start) + self._inner.encode(text, allowed_special="all")
-
-    def decode(self, tokens: list[int]) -> str:
-        return self._inner.decode([token for token in tokens if token < self._ordinary])
+def _chunks(pieces: Iterable[str]) -> Iterator[str]:
+    """The same text, cut between two words or lines, where no token reaches across."""
+    text = ""
+    for piece in pieces:
+        text += piece
+        start = 0
+        while len(text) - start > CHUNK_CHARACTERS:
+            gap = _LAST_WORD_GAP.match(text, start, start + CHUNK_CHARACTERS)
+            end = gap.end() if gap else start + CHUNK_CHARACTERS
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text

@@ -19,6 +19,7 @@ from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.runtime.engine import Engine
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.progress import Advance, Progress
+from shardwright.tokenization.datasets import Dataset
 from shardwright.tokenization.tokenizer import load_tokenizer
 from shardwright.validation import samples
 
@@ -50,7 +51,7 @@ def validate(
     manifest = read_manifest(folder)
     tokenizer = load_tokenizer(folder / TOKENIZER, manifest.tokenizer)
     length = min(settings.window, manifest.limits.max_seq_len)
-    text = Path(settings.text) if settings.text else None
+    text = Dataset.locate(settings.text, "validate.text") if settings.text else None
     windows = samples.windows(tokenizer, text, manifest.spec.vocab, length, settings.windows)
     work = windows.size * parameter_count(manifest.spec)
     advance = progress(1.5 * work)
