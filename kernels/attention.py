@@ -1,8 +1,9 @@
 """Paged attention in plain PyTorch: the definition, and what a CPU runs for most steps."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +12,16 @@ from torch import Tensor
 from shardwright.kernels.linear import normalize, round_rows
 from shardwright.kernels.operands import PAGE, Norm
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Queries go in tiles, so that a mask or a matrix of scores stays near this many values.
+_TILE_SCORES = 1 << 22
+_MIN_TILE, _MAX_TILE = 8, 256
+
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence, from `row` of the step and `position` of the sequence."""
 
     row: int
     length: int
@@ -21,134 +29,214 @@ class Span(NamedTuple):
     position: int
 
 
-@dataclass
-class AttentionMetadata:
-    """The tokens of one step, packed with no padding. Single tokens come first."""
+class Rotary(NamedTuple):
+    """One rope at the positions of a step's tokens."""
 
-    positions: Tensor
-    req_indices: Tensor
-    """For each token, the row of `table` that its sequence has."""
-    slot_mapping: Tensor
-    """For each token, its place in the cache."""
-    block_table: Tensor
-    """[requests, pages of a sequence]"""
-    num_decodes: int
-    spans: list[Span]
-    cos_sin: Tensor | None = None
-    """[tokens, 2, rotating features / 2]: cosines and sines."""
+    cos_sin: Tensor
+    """float32 [tokens, 2, rotary_dim / 2]"""
     query_scales: Tensor | None = None
-    tiles: Tensor | None = None
-    """[tiles, 2]: the longer spans, cut to the GPU kernel's size, as first row and count."""
-
-    @cached_property
-    def histories(self) -> list[Tensor]:
-        """For each span, the cells of its sequence up to its last token."""
-        ranges = (
-            torch.arange(span.position + span.length, device=self.block_table.device)
-            for span in self.spans
-        )
-        return [
-            self.block_table[span.req_index, seen // PAGE].long() * PAGE + seen % PAGE
-            for span, seen in zip(self.spans, ranges, strict=True)
-        ]
-
-    @cached_property
-    def lone_history(self) -> range | None:
-        """The history of a step's only token, if its cells are consecutive."""
-        if len(self.positions) > 1:
-            return None
-        (span,) = self.spans
-        pages = self.block_table[span.req_index, : span.position // PAGE + 1].tolist()
-        if pages != list(range(pages[0], pages[0] + len(pages))):
-            return None
-        return range(pages[0] * PAGE, pages[0] * PAGE + span.position + 1)
-
-    @cached_property
-    def rotation_matrix(self) -> Tensor:
-        """What the first token's rotating features are multiplied by."""
-        own, partner = (factors[0, 0] for factors in self.wide_rotation)
-        return own.diag() + partner.diag().roll(len(own) // 2, 0)
-
-    @cached_property
-    def wide_rotation(self) -> tuple[Tensor, Tensor]:
-        """Factors for a feature and for its partner half a turn away, [tokens, 1, features]."""
-        assert self.cos_sin is not None
-        cos, sin = self.cos_sin[:, None].unbind(2)
-        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    """[tokens]"""
 
 
 @dataclass(frozen=True)
+class AttentionMetadata:
+    """The tokens of one step, packed with no padding. Spans of one token (decodes) come first."""
+
+    positions: Tensor
+    req_indices: Tensor
+    """For each token, its request's row in the block tables."""
+    slot_mapping: Sequence[Tensor]
+    """For each cache group, [tokens]: where a token's KV goes, as block * PAGE + offset."""
+    block_table: Sequence[Tensor]
+    """For each cache group, [requests, blocks of a sequence]."""
+    num_decodes: int
+    spans: list[Span]
+    rotaries: Sequence[Rotary] = ()
+    """For each of the model's ropes."""
+    memo: dict[object, Any] = field(default_factory=dict)
+    """See `once_per_step`."""
+
+
+class LayerCache(NamedTuple):
+    """One layer's view of the KV cache. A head's block is contiguous, and other strides vary."""
+
+    kv: Tensor
+    """[2, KV heads, blocks, PAGE, head_dim]: keys and values."""
+    scales: Tensor | None = None
+    """Contiguous [2, KV heads, blocks, PAGE], for an int8 or float8 cache."""
+    group: int = 0
+    """Which of the metadata's block tables is this layer's."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attention:
     """One layer's attention on one rank."""
 
     heads: int
-    cache: Tensor
-    """[2, KV heads, cells, head size]: keys and values."""
-    cache_scales: Tensor | None
-    """[2, KV heads, cells], for an int8 or float8 cache."""
     scale: float
     window: int = 0
+    softcap: float | None = None
+    rope: int | None = None
+    """Which of the metadata's rotaries is this layer's."""
     alibi: Tensor | None = None
-    """[heads, positions]: what a key's position adds to its score."""
+    """[heads, blocks of a sequence * PAGE]: what a key's position adds to its score."""
     q_norm: Norm[Tensor] | None = None
     k_norm: Norm[Tensor] | None = None
 
 
-def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention) -> Tensor:
+def once_per_step(
+    function: Callable[Concatenate[AttentionMetadata, P], R],
+) -> Callable[Concatenate[AttentionMetadata, P], R]:
+    """Memoize a function of a step's metadata, for the layers that call it alike."""
+
+    @wraps(function)
+    def memoized(metadata: AttentionMetadata, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        key = (function, *args, *kwargs.items())
+        if key not in metadata.memo:
+            metadata.memo[key] = function(metadata, *args, **kwargs)
+        result: R = metadata.memo[key]
+        return result
+
+    return memoized
+
+
+def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache) -> Tensor:
     """Store the tokens' keys and values, then let each token attend to its sequence so far."""
-    queries = _rotate_and_store(qkv, metadata, layer)
-    outputs = [
-        _attend_span(queries[span.row : span.row + span.length], history, layer)
-        for span, history in zip(metadata.spans, metadata.histories, strict=True)
-    ]
+    queries = _rotate_and_store(qkv, metadata, layer, cache)
+    outputs = []
+    for span in metadata.spans:
+        first = first_visible(span.position, layer.window)
+        kv = gather(metadata, cache, span.req_index, range(first, span.position + span.length))
+        outputs += _attend_span(queries[span.row : span.row + span.length], kv, first, layer)
     return torch.cat(outputs).flatten(1).to(qkv.dtype)
 
 
-def _rotate_and_store(qkv: Tensor, metadata: AttentionMetadata, layer: Attention) -> Tensor:
-    _, kv_heads, _, size = layer.cache.shape
-    heads = qkv.view(len(qkv), -1, size)
+def first_visible(position: int, window: int) -> int:
+    """The first position that the query at `position` sees."""
+    return max(position + 1 - window, 0) if window else 0
+
+
+def gather(
+    metadata: AttentionMetadata,
+    cache: LayerCache,
+    req_index: int,
+    positions: range,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """[2, KV heads, positions, head_dim]: a sequence's keys and values."""
+    first_block, offset = divmod(positions.start, PAGE)
+    blocks = metadata.block_table[cache.group][req_index, first_block : positions[-1] // PAGE + 1]
+    wanted = slice(offset, offset + len(positions))
+    kv = cache.kv.index_select(2, blocks).flatten(2, 3)[:, :, wanted].to(dtype)
+    if cache.scales is not None:
+        kv *= cache.scales.index_select(2, blocks).flatten(2, 3)[:, :, wanted, None]
+    return kv
+
+
+@once_per_step
+def rotate_half_factors(metadata: AttentionMetadata, rope: int) -> tuple[Tensor, Tensor]:
+    """[tokens, 1, rotary_dim] each: rope(x) = x * first + x.roll(rotary_dim / 2) * second."""
+    cos, sin = metadata.rotaries[rope].cos_sin[:, None].unbind(2)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+@once_per_step
+def _blocks_and_offsets(metadata: AttentionMetadata, group: int) -> tuple[Tensor, Tensor]:
+    slots = metadata.slot_mapping[group].long()
+    return slots // PAGE, slots % PAGE
+
+
+def _rotate_and_store(
+    qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache
+) -> Tensor:
+    """Returns the queries, as float32 [tokens, heads, head_dim]."""
+    _, kv_heads, _, _, head_dim = cache.kv.shape
+    heads = qkv.view(len(qkv), -1, head_dim)
     q_end, k_end = layer.heads, layer.heads + kv_heads
     if layer.q_norm and layer.k_norm:
         q, k, v = heads.tensor_split([q_end, k_end], dim=1)
         heads = torch.cat([normalize(q, layer.q_norm), normalize(k, layer.k_norm), v], dim=1)
     heads = heads.to(torch.float32, copy=True)
-    if metadata.cos_sin is not None:
-        own, partner = metadata.wide_rotation
-        rotary = heads[:, :k_end, : own.shape[-1]]
-        partners = rotary.roll(own.shape[-1] // 2, -1)
-        rotary.mul_(own).addcmul_(partners, partner)
-    new = heads[:, q_end:].view(len(qkv), 2, kv_heads, size).permute(1, 2, 0, 3)
-    if layer.cache_scales is not None:
-        new, scales = round_rows(new, layer.cache.dtype)
-        layer.cache_scales[:, :, metadata.slot_mapping] = scales[..., 0]
-    layer.cache[:, :, metadata.slot_mapping] = new.to(layer.cache.dtype)
     queries = heads[:, :q_end]
-    return (
-        queries if metadata.query_scales is None else queries * metadata.query_scales[:, None, None]
-    )
+    if layer.rope is not None:
+        cos, signed_sin = rotate_half_factors(metadata, layer.rope)
+        rotary_dim = cos.shape[-1]
+        rotary = heads[:, :k_end, :rotary_dim]
+        rolled = rotary.roll(rotary_dim // 2, -1)
+        rotary.mul_(cos).addcmul_(rolled, signed_sin)
+        if (query_scales := metadata.rotaries[layer.rope].query_scales) is not None:
+            queries *= query_scales[:, None, None]
+    new = heads[:, q_end:].view(len(qkv), 2, kv_heads, head_dim).permute(1, 2, 0, 3)
+    blocks, offsets = _blocks_and_offsets(metadata, cache.group)
+    if cache.scales is not None:
+        new, scales = round_rows(new, cache.kv.dtype)
+        cache.scales[:, :, blocks, offsets] = scales[..., 0]
+    cache.kv[:, :, blocks, offsets] = new.to(cache.kv.dtype)
+    return queries
 
 
-def _attend_span(queries: Tensor, history: Tensor, layer: Attention) -> Tensor:
-    count, length = len(queries), len(history)
-    first = max(length - count + 1 - layer.window, 0) if layer.window else 0
-    seen = layer.cache.index_select(2, history[first:]).float()
-    if layer.cache_scales is not None:
-        seen *= layer.cache_scales.index_select(2, history[first:])[..., None]
-    mask = None if layer.alibi is None else layer.alibi[None, :, None, first:length]
-    causal = count == length and mask is None and length <= (layer.window or length)
-    if count > 1 and not causal:
-        positions = torch.arange(length, device=history.device)
-        distance = positions[-count:, None] - positions[first:]
-        visible = (distance >= 0) & (distance < (layer.window or length))
-        mask = visible if mask is None else mask.where(visible, -torch.inf)
-    keys, values = seen[:, None]
-    mixed = F.scaled_dot_product_attention(
+def _attend_span(queries: Tensor, kv: Tensor, first: int, layer: Attention) -> list[Tensor]:
+    """`kv` starts at position `first` and ends with the queries' own. Returns tiles of rows."""
+    count, length = len(queries), kv.shape[2]
+    per_head = layer.alibi is not None or layer.softcap is not None
+    if count == length <= (layer.window or length) and not per_head:
+        return [_sdpa(queries, kv, layer.scale, is_causal=True)]
+    keys_seen = min(length, layer.window + _MAX_TILE) if layer.window else length
+    tile = _TILE_SCORES // (keys_seen * (layer.heads if per_head else 1))
+    tile = min(max(tile, _MIN_TILE), _MAX_TILE)
+    outputs = []
+    for row in range(0, count, tile):
+        rows = queries[row : row + tile]
+        stop = length - count + row + len(rows)
+        start = first_visible(stop - len(rows), layer.window)
+        bias = _bias(len(rows), range(first + start, first + stop), layer, queries.device)
+        if layer.softcap is None:
+            outputs.append(_sdpa(rows, kv[:, :, start:stop], layer.scale, bias))
+        else:
+            outputs.append(
+                _softcapped(rows, kv[:, :, start:stop], layer.scale, layer.softcap, bias)
+            )
+    return outputs
+
+
+def _bias(count: int, keys: range, layer: Attention, device: torch.device) -> Tensor | None:
+    """[heads or 1, count, keys]: ALiBi and the mask, for the queries of the last `count` keys."""
+    alibi = None if layer.alibi is None else layer.alibi[:, None, keys.start : keys.stop]
+    if count == 1:
+        return alibi
+    # Only the last `count` keys can be in a query's future, and only the first out of its window.
+    mask = torch.zeros(1, count, len(keys), device=device)
+    hidden = torch.full((count, count), -torch.inf, device=device)
+    mask[..., -count:] = hidden.triu(1)
+    if layer.window:
+        mask[..., :count] += hidden.tril(len(keys) - count - layer.window)
+    return mask if alibi is None else mask + alibi
+
+
+def _sdpa(
+    queries: Tensor, kv: Tensor, scale: float, bias: Tensor | None = None, is_causal: bool = False
+) -> Tensor:
+    keys, values = kv[:, None]
+    output = F.scaled_dot_product_attention(
         queries.transpose(0, 1)[None],
         keys,
         values,
-        mask,
-        is_causal=causal,
-        scale=layer.scale,
+        attn_mask=None if bias is None else bias[None],
+        is_causal=is_causal,
+        scale=scale,
         enable_gqa=True,
     )
-    return mixed[0].transpose(0, 1)
+    return output[0].transpose(0, 1)
+
+
+def _softcapped(
+    queries: Tensor, kv: Tensor, scale: float, softcap: float, bias: Tensor | None
+) -> Tensor:
+    """SDPA has no softcap, so the scores are written out."""
+    count, heads, head_dim = queries.shape
+    keys, values = kv
+    grouped = queries.transpose(0, 1).reshape(len(keys), -1, head_dim)
+    scores = (grouped @ keys.mT).mul_(scale / softcap).tanh_().mul_(softcap)
+    if bias is not None:
+        scores.view(heads, count, -1).add_(bias)
+    return torch.bmm(scores.softmax(-1), values).view(heads, count, head_dim).transpose(0, 1)

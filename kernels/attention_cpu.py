@@ -1,34 +1,69 @@
-"""Attention on a CPU. A step of one token is bound by the number of operators, so it takes few."""
+"""Attention on a CPU. Decoding one token is bound by dispatch, so it takes few operators."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.kernels import attention as plain
-from shardwright.kernels.attention import Attention, AttentionMetadata
+from shardwright.kernels.attention import Attention, AttentionMetadata, LayerCache, once_per_step
+from shardwright.kernels.operands import PAGE
 
 
-def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention) -> Tensor:
+def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache) -> Tensor:
     """It may overwrite `qkv`."""
-    extras = layer.cache_scales, layer.alibi, layer.q_norm, metadata.query_scales
-    cells = metadata.lone_history
-    if cells is None or any(extra is not None for extra in extras) or not qkv.is_contiguous():
-        return plain.attend(qkv, metadata, layer)
-    cache, heads = layer.cache, layer.heads
-    _, kv_heads, capacity, size = cache.shape
-    if metadata.cos_sin is not None:
-        turn = metadata.rotation_matrix
-        rotary = qkv.as_strided((heads + kv_heads, turn.shape[0]), (size, 1))
-        rotary.copy_(torch.mm(rotary.float(), turn))
+    slots = _direct_slots(qkv, metadata, layer, cache)
+    if slots is None:
+        return plain.attend(qkv, metadata, layer, cache)
+    kv, heads = cache.kv, layer.heads
+    _, kv_heads, _, _, head_dim = kv.shape
+    head_stride = kv.stride(1)
+    if layer.rope is not None:
+        rotation = _rotation_matrix(metadata, layer.rope)
+        rotary = qkv.as_strided((heads + kv_heads, len(rotation)), (head_dim, 1))
+        rotary.copy_(torch.mm(rotary.float(), rotation))
 
-    def cached(head: int, count: int, seen: range) -> Tensor:
-        start = cache.storage_offset() + (head * capacity + seen.start) * size
-        return cache.as_strided((1, count, len(seen), size), (0, capacity * size, size, 1), start)
+    def cached(first_head: int, count: int, slots: range) -> Tensor:
+        start = kv.storage_offset() + first_head * head_stride + slots.start * head_dim
+        return kv.as_strided((1, count, len(slots), head_dim), (0, head_stride, head_dim, 1), start)
 
-    new = qkv.as_strided((2 * kv_heads, 1, size), (size, 0, 1), qkv.storage_offset() + heads * size)
-    cached(0, 2 * kv_heads, cells[-1:]).copy_(new)
-    # The heads that share a KV head stand where a longer span's tokens would.
-    group, seen = heads // kv_heads, cells[-layer.window :]
-    queries = qkv.as_strided((1, kv_heads, group, size), (0, group * size, size, 1))
-    keys, values = cached(0, kv_heads, seen), cached(kv_heads, kv_heads, seen)
+    new_at = qkv.storage_offset() + heads * head_dim
+    new = qkv.as_strided((2 * kv_heads, 1, head_dim), (head_dim, 0, 1), new_at)
+    cached(0, 2 * kv_heads, slots[-1:]).copy_(new)
+    # GQA packing: the query heads of one KV head take the place of SDPA's query tokens.
+    group = heads // kv_heads
+    queries = qkv.as_strided((1, kv_heads, group, head_dim), (0, group * head_dim, head_dim, 1))
+    keys, values = cached(0, kv_heads, slots), cached(kv_heads, kv_heads, slots)
     return F.scaled_dot_product_attention(queries, keys, values, scale=layer.scale).reshape(1, -1)
+
+
+def _direct_slots(
+    qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache
+) -> range | None:
+    """The slots that a step's only token sees, if SDPA can read them in place with no gather."""
+    query_scales = None if layer.rope is None else metadata.rotaries[layer.rope].query_scales
+    extras = cache.scales, layer.alibi, layer.q_norm, layer.softcap, query_scales
+    if any(extra is not None for extra in extras):
+        return None
+    if not (qkv.is_contiguous() and cache.kv.is_contiguous()):
+        return None
+    return consecutive_slots(metadata, cache.group, layer.window)
+
+
+@once_per_step
+def consecutive_slots(metadata: AttentionMetadata, group: int, window: int) -> range | None:
+    if len(metadata.positions) > 1:
+        return None
+    (span,) = metadata.spans
+    first = plain.first_visible(span.position, window)
+    row = metadata.block_table[group][span.req_index]
+    blocks = row[first // PAGE : span.position // PAGE + 1].tolist()
+    if blocks != list(range(blocks[0], blocks[0] + len(blocks))):
+        return None
+    return range(blocks[0] * PAGE + first % PAGE, blocks[-1] * PAGE + span.position % PAGE + 1)
+
+
+@once_per_step
+def _rotation_matrix(metadata: AttentionMetadata, rope: int) -> Tensor:
+    """[rotary_dim, rotary_dim]: the first token's rope, as one matmul."""
+    cos, signed_sin = (factors[0, 0] for factors in plain.rotate_half_factors(metadata, rope))
+    return cos.diag() + signed_sin.diag().roll(len(cos) // 2, 0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwright.kernels import attention_cpu, linear, linear_cpu, sampling
-from shardwright.kernels.attention import Attention, AttentionMetadata
+from shardwright.kernels.attention import Attention, AttentionMetadata, LayerCache
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import Linear, Norm
 from shardwright.kernels.sampling import SamplerState
@@ -17,7 +17,7 @@ from shardwright.kernels.sampling import SamplerState
 class Kernels:
     bind: Callable[[Linear[Tensor]], Bound]
     add_norm: Callable[[Tensor, Norm[Tensor] | None, Tensor], Tensor]
-    attend: Callable[[Tensor, AttentionMetadata, Attention], Tensor]
+    attend: Callable[[Tensor, AttentionMetadata, Attention, LayerCache], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, SamplerState], Tensor]
 
 

@@ -1,11 +1,17 @@
 """Copies between host and device that do not wait for the work queued on the device."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def upload_values(values: object, dtype: type, device: torch.device) -> Tensor:
+    """Nested lists of numbers, as a numpy dtype."""
+    return upload(torch.from_numpy(np.array(values, dtype)), device)
 
 
 class Download:

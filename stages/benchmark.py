@@ -6,11 +6,12 @@ from typing import Any
 
 from shardwright.backends.tensorrt.library import why_plans_cannot_run
 from shardwright.engines import artifacts
-from shardwright.kernels.operands import PAGE
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
 from shardwright.planning import host
+from shardwright.runtime.cache_config import CacheConfig
 from shardwright.system import hardware
+from shardwright.system.seeds import SEEDS
 
 _DEFAULTS = {
     "cpu": {"batch_sizes": [1, 4], "lengths": [[32, 32]]},
@@ -43,7 +44,9 @@ def run(context: Context, device: str, sweep: dict[str, Any]) -> dict[str, Any]:
     for (inputs, outputs), batch in product(sweep["lengths"], sweep["batch_sizes"]):
         shrink = min(1, longest / (inputs + outputs))
         cases.append(Case(batch, max(1, int(inputs * shrink)), max(1, int(outputs * shrink))))
-    advance, random, results = context.progress(len(cases)), np.random.default_rng(0), []
+    advance = context.progress(len(cases))
+    random = np.random.default_rng(SEEDS["benchmark"])
+    results = []
     with Engine.load(contents.write(context.scratch / "engine"), device=device) as engine:
         for case in cases:
             warm_up(engine, case, random)
@@ -54,6 +57,6 @@ def run(context: Context, device: str, sweep: dict[str, Any]) -> dict[str, Any]:
         **results[0],
         "device": worker_info.device,
         "gpu_bytes": worker_info.memory_bytes,
-        "cache_tokens": (worker_info.pages - 1) * PAGE,
+        "cache_tokens": CacheConfig.of(contents.manifest).tokens_held(worker_info.pages),
         "cases": results,
     }

@@ -20,7 +20,8 @@ from shardwright.engines.folder import open_manifest, rank_folder, read_manifest
 from shardwright.pipelines import monitor, worker
 from shardwright.runtime import mpi_executor
 from shardwright.runtime.collectives import Collectives
-from shardwright.runtime.worker import DeviceInfo, Worker
+from shardwright.runtime.memory_profile import DeviceInfo
+from shardwright.runtime.worker import Worker
 from shardwright.system.errors import describe
 from shardwright.validation.samples import DEFAULT_TEXT
 
@@ -165,14 +166,16 @@ class ThreadExecutor:
         manifest, self.parallel, tp = options.apply(read_manifest(engine)), parallel, parallel.tp
         board, mail = [None] * parallel.world, [queue.Queue() for _ in range(parallel.world)]
         barriers = [threading.Barrier(tp) for _ in range(parallel.world // tp)]
-        self.workers, self.answers = [], deque()
-        for rank in range(parallel.world):
+
+        def start(rank):
             own, seat = rank % parallel.ranks, DeviceInfo(torch.device(options.device), 1 << 31)
             collectives = ThreadCollectives(rank, tp, board, barriers[rank // tp], mail)
-            self.workers.append(
-                Worker(rank_folder(engine, own), manifest, own, seat, collectives, options)
-            )
-        self.threads = [ThreadPoolExecutor(1) for _ in self.workers]
+            return Worker(rank_folder(engine, own), manifest, own, seat, collectives, options)
+
+        # On a GPU, loading runs a step, which takes all ranks at once.
+        self.threads, self.answers = [ThreadPoolExecutor(1) for _ in board], deque()
+        started = [thread.submit(start, rank) for rank, thread in enumerate(self.threads)]
+        self.workers = [future.result() for future in started]
         self.worker_info = min(
             (one.worker_info for one in self.workers), key=lambda ready: ready.pages
         )

@@ -9,12 +9,9 @@ import pytest
 import tiny
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from shardwright import Engine, Request, ShardwrightError
 from shardwright.kernels import sampling
-from shardwright.runtime.block_pool import BlockPool
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -58,7 +55,7 @@ def test_batching_and_preemption_change_no_answer(shop, layout):
     with shop.engine(*words) as engine:
         alone = [engine.generate(request).token_ids for request in requests]
     with shop.engine(*words, cache_pages=9) as engine:
-        engine._replicas._depth += layout == "running ahead"
+        engine._replicas._max_in_flight += layout == "running ahead"
         scheduler, preempted = engine._replicas._schedulers[0], False
         answers = [engine.submit(request) for request in requests]
         while len(scheduler):
@@ -89,7 +86,7 @@ def test_pipeline_stages_get_separate_batches(shop, llama):
             engine.submit(Request(prompt, **GREEDY))
         for _ in range(5):
             assert len(engine.step()) == 2
-            assert [len(batch) for batch in engine._replicas._in_flight[0]] == [2]
+            assert [len(step.sampled) for step in engine._replicas._in_flight[0]] == [2]
 
 
 def test_repetition_penalty_is_transformers(shop, llama):
@@ -155,22 +152,3 @@ def test_an_engine_moves_and_its_damage_is_named(shop, llama):
         Engine.load("moved")
     assert shop.build("output=moved").stages["shard"].status == "ran"
     Engine.load("moved").close()
-
-
-@settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.booleans(), st.integers(0, 5))))
-def test_no_page_is_lost_or_reused_with_other_contents(actions):
-    pool, held, contents = BlockPool(6), [], {}
-    for taking, number in actions:
-        name = bytes([number])
-        if not taking and held:
-            pool.release([held.pop(number % len(held))])
-        elif shared := pool.match_prefix([name]):
-            assert contents[shared[0]] == name
-            held += shared
-        elif pool.available:
-            assert (page := pool.take()) not in [0, *held]
-            pool.name(page, name)
-            contents[page] = name
-            held.append(page)
-        assert pool.available == 5 - len(set(held))

@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from shardwright.runtime.load_options import KV_DTYPES
+
 _NAMES = ("device", "max_seq_len", "max_batch_size", "kv_dtype", "dp")
 
 
@@ -11,7 +13,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", choices=("auto", "cpu", "cuda"))
     group.add_argument("--max-seq-len", type=int, metavar="N", help="prompt plus answer")
     group.add_argument("--max-batch-size", type=int, metavar="N", help="requests that run at once")
-    group.add_argument("--kv-dtype", choices=("auto", "int8", "fp8"), help="of the KV cache")
+    group.add_argument("--kv-dtype", choices=KV_DTYPES, help="of the KV cache")
     group.add_argument("--dp", type=int, metavar="N", help="replicas")
 
 

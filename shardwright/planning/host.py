@@ -12,6 +12,7 @@ from shardwright.kernels.operands import PAGE
 from shardwright.models.layout import rank_layouts
 from shardwright.planning import memory
 from shardwright.quantization.scheme import Scheme
+from shardwright.runtime.cache_config import CacheConfig
 from shardwright.system import hardware, resources
 
 MB = 1_000_000
@@ -119,7 +120,7 @@ def running(blueprint: Blueprint, device: str, tokens: int, resident: bool = Tru
         streamed = sum(parts.values()) - (len(layout.layers) - 1) * layer
         step = 4 * SCORED_TOKENS * (6 * spec.hidden + 3 * len(layout.mlp))
         step += workspace.stand_in_bytes(blueprint, layout, SCORED_TOKENS) if stands_in else 0
-        cache = tokens // PAGE * memory.page_bytes(blueprint, layout)
+        cache = tokens // PAGE * CacheConfig.of(blueprint).page_bytes(layout)
         weights = sum(parts.values()) + _rearranged(blueprint, parts) if resident else streamed
         total += parallel.dp * (weights + step + cache)
     return total

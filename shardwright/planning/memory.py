@@ -1,4 +1,4 @@
-"""A rank's device memory. `plan` reports it, and the runtime sizes its KV cache from it."""
+"""A rank's device memory. `plan` reports this estimate, and the runtime measures it at load."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,9 @@ from shardwright.backends.tensorrt import workspace
 from shardwright.engines.manifest import Blueprint, Manifest, Target
 from shardwright.formats.dtypes import ITEM_BYTES
 from shardwright.kernels.capture_sizes import graph_sizes
-from shardwright.kernels.operands import PAGE
 from shardwright.models.layout import RankLayout
 from shardwright.models.shards import rank_parts
-from shardwright.system.errors import ShardwrightError
-from shardwright.system.resources import format_size
+from shardwright.runtime.cache_config import CacheConfig
 
 CUDA_CONTEXT = 600_000_000
 """What the driver takes from a GPU for each process."""
@@ -20,7 +18,6 @@ _ROUNDING = 2 << 20  # the allocator hands out large blocks in such steps
 _CUBLAS = 40 << 20  # its workspace, which the first long step allocates
 _GRAPH_BYTES_A_LAYER = 100_000
 _NCCL_BUFFERS = 1_000_000_000
-_HOST_CACHE_SHARE = 0.25  # of the host's spare memory: unlike a GPU, it has other users
 
 
 @dataclass(frozen=True)
@@ -40,12 +37,6 @@ def weight_bytes(blueprint: Blueprint, layout: RankLayout) -> dict[str, int]:
     return {part: sum(shard.nbytes for shard in shards) for part, shards in parts.items()}
 
 
-def page_bytes(blueprint: Blueprint, layout: RankLayout) -> int:
-    spec, limits = blueprint.spec, blueprint.limits
-    head = spec.head_dim * ITEM_BYTES[limits.cache_dtype(spec)] + 4 * (limits.kv_dtype != "auto")
-    return 2 * PAGE * len(layout.layers) * len(layout.kv_heads) * head
-
-
 def fixed_bytes(blueprint: Blueprint, layout: RankLayout) -> dict[str, int]:
     """Everything but the KV cache, at the largest step that the limits allow."""
     spec, limits, parallel = blueprint.spec, blueprint.limits, blueprint.parallel
@@ -59,7 +50,8 @@ def fixed_bytes(blueprint: Blueprint, layout: RankLayout) -> dict[str, int]:
     if blueprint.scheme.head:  # it may be expanded to floats, or give its product as int32
         logits += len(layout.vocab) * max(item * spec.hidden, 4 * batch)
     logits *= layout.last
-    row = layout.last * (spec.vocab + spec.vocab // 512) + limits.sequence_pages + spec.head_dim
+    block_tables = len(CacheConfig.of(blueprint).groups) * limits.sequence_pages
+    row = layout.last * (spec.vocab + spec.vocab // 512) + block_tables + spec.head_dim
     graphs = len(graph_sizes(batch)) * len(layout.layers) * _GRAPH_BYTES_A_LAYER
     return {
         "weights": sum(weight_bytes(blueprint, layout).values()),
@@ -100,28 +92,8 @@ def _step_bytes(blueprint: Blueprint, layout: RankLayout, tokens: int) -> int:
     return tokens * (item * (3 * hidden + queries) + 8 * spec.head_dim) + fullest + _CUBLAS
 
 
-def page_range(blueprint: Blueprint) -> tuple[int, int]:
-    """Enough for one sequence of full length, and for a whole batch of them. One page is spare."""
-    limits = blueprint.limits
-    return limits.sequence_pages + 1, limits.max_batch_size * (limits.sequence_pages + 1) + 1
-
-
 def gpu_pages(blueprint: Blueprint, layout: RankLayout, free: int) -> tuple[int, int]:
     """The pages that a rank gets of `free` bytes, and the bytes that it lacks for the fewest."""
-    (least, most), page = page_range(blueprint), page_bytes(blueprint, layout)
+    cache = CacheConfig.of(blueprint)
     spare = int(free * blueprint.gpu_fraction) - sum(fixed_bytes(blueprint, layout).values())
-    return min(max(spare // page, least), most), max(least * page - spare, 0)
-
-
-def cache_pages(blueprint: Blueprint, layout: RankLayout, free: int, on_gpu: bool) -> int:
-    if not on_gpu:
-        (least, most), page = page_range(blueprint), page_bytes(blueprint, layout)
-        spare = free - sum(weight_bytes(blueprint, layout).values())
-        return min(max(int(spare * _HOST_CACHE_SHARE) // page, least), most)
-    pages, missing = gpu_pages(blueprint, layout, free)
-    if missing:
-        raise ShardwrightError(
-            f"This rank needs {format_size(missing)} more GPU memory than its share "
-            f"of the {format_size(free)} that is free. Free the GPU, or see `shardwright plan`."
-        )
-    return pages
+    return cache.pages_within(layout, spare), cache.missing_bytes(layout, spare)

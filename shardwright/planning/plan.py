@@ -9,7 +9,6 @@ from pathlib import Path
 from shardwright.checkpoints import source
 from shardwright.engines.manifest import Blueprint, Target, settle_limits
 from shardwright.exporting import limits as export_limits
-from shardwright.kernels.operands import PAGE
 from shardwright.models import tensors
 from shardwright.models.config import Corrections, corrected, load_config, model_spec
 from shardwright.models.layout import Parallel, rank_layouts
@@ -17,6 +16,7 @@ from shardwright.models.spec import ModelSpec
 from shardwright.planning import costs, host, memory
 from shardwright.planning.costs import Recipe
 from shardwright.quantization.settings import Settings, choose_scheme
+from shardwright.runtime.cache_config import CacheConfig
 from shardwright.system import hardware, resources
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.hardware import Gpu
@@ -89,7 +89,7 @@ def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
         components,
         None if free is None else int(free * blueprint.gpu_fraction),
         not missing,
-        (pages - 1) * PAGE,
+        CacheConfig.of(blueprint).tokens_held(pages),
     )
     if gpu and missing and "build" in stages:
         result.problems.append(
@@ -150,12 +150,13 @@ def _free_for_a_rank(recipe: Recipe, gpu: Gpu | None, parallel: Parallel) -> int
 def _fullest_rank(blueprint: Blueprint, free: int | None) -> tuple[dict[str, int], int, int]:
     """Its memory by component, the bytes that it lacks, and the pages that every rank gets."""
     layouts, missing = rank_layouts(blueprint.spec, blueprint.parallel), 0
-    pages = memory.page_range(blueprint)[0]
+    cache = CacheConfig.of(blueprint)
+    pages = cache.min_pages
     if free is not None:
         rooms = [memory.gpu_pages(blueprint, layout, free) for layout in layouts]
         pages, missing = min(room[0] for room in rooms), max(room[1] for room in rooms)
     ranks = (
-        memory.fixed_bytes(blueprint, one) | {"kv_cache": pages * memory.page_bytes(blueprint, one)}
+        memory.fixed_bytes(blueprint, one) | {"kv_cache": pages * cache.page_bytes(one)}
         for one in layouts
     )
     return max(ranks, key=lambda components: sum(components.values())), missing, pages

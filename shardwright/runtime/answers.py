@@ -5,7 +5,7 @@ from typing import cast
 
 from shardwright.runtime.prompts import Prompts
 from shardwright.runtime.request import Completion, Request
-from shardwright.runtime.scheduler import Sequence
+from shardwright.runtime.sequence import Sequence
 from shardwright.tokenization.detokenizer import Detokenizer
 from shardwright.tokenization.stop_strings import StopStrings
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardwright.models.layout import rank_layouts
+from shardwright.models.shards import rank_parts
 from shardwright.models.tensors import EMBEDDING
-from shardwright.planning.memory import weight_bytes
 from shardwright.runtime.engine import Engine
 from shardwright.runtime.request import Request
 from shardwright.system import hardware
@@ -61,5 +61,6 @@ def warm_up(engine: Engine, case: Case, random: np.random.Generator) -> None:
 def _bytes_a_step(engine: Engine) -> int:
     """The weights that the last rank reads in one step. The KV cache is not counted."""
     manifest = engine.manifest
-    parts = weight_bytes(manifest, rank_layouts(manifest.spec, manifest.parallel)[-1])
-    return sum(size for part, size in parts.items() if part != EMBEDDING or manifest.spec.tied)
+    parts = rank_parts(rank_layouts(manifest.spec, manifest.parallel)[-1], manifest.scheme)
+    read = (shards for part, shards in parts.items() if part != EMBEDDING or manifest.spec.tied)
+    return sum(shard.nbytes for shards in read for shard in shards)

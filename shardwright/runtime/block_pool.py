@@ -1,52 +1,60 @@
-"""Who owns which page of the KV cache. A freed page keeps its contents until it is needed."""
+"""The KV cache's blocks, with reference counts and the prefix cache."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
+NULL_BLOCK = 0
+"""Never allocated. It marks a freed place in a block table, and CUDA graph padding writes to it."""
+
+BlockKey = tuple[int, bytes]
+"""A cache group, and the hash of a block's tokens and of all that precede them."""
+
 
 class BlockPool:
-    """Page 0 is never given out: the padding of a CUDA graph writes there."""
+    """A freed block stays in the prefix cache until it is allocated again."""
 
-    def __init__(self, pages: int) -> None:
-        self._blank = list(range(pages - 1, 0, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # named but unowned, oldest first
-        self._ref_count = [0] * pages
-        self._by_name: dict[bytes, int] = {}
-        self._names: dict[int, bytes] = {}
+    def __init__(self, blocks: range) -> None:
+        self._empty = list(reversed(blocks))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._ref_count = [0] * blocks.stop
+        self._cached: dict[BlockKey, int] = {}
+        self._keys: dict[int, BlockKey] = {}
 
     @property
-    def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
 
-    def take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self._by_name[self._names.pop(page)]
-        self._ref_count[page] = 1
-        return page
+            block, _ = self._evictable.popitem(last=False)
+            del self._cached[self._keys.pop(block)]
+        self._ref_count[block] = 1
+        return block
 
-    def name(self, page: int, name: bytes) -> None:
-        """Offer a full page to later sequences that begin with the same tokens."""
-        if self._by_name.setdefault(name, page) == page:
-            self._names[page] = name
+    def cache(self, block: int, key: BlockKey) -> None:
+        """Offer a full block to later sequences that begin with the same tokens."""
+        if self._cached.setdefault(key, block) == block:
+            self._keys[block] = key
 
-    def match_prefix(self, names: Iterable[bytes]) -> list[int]:
-        """Take a share in the pages with these names, up to the first that is not there."""
-        pages = []
-        for name in names:
-            if (page := self._by_name.get(name)) is None:
-                break
-            self._idle.pop(page, None)
-            self._ref_count[page] += 1
-            pages.append(page)
-        return pages
+    def __contains__(self, key: BlockKey) -> bool:
+        return key in self._cached
 
-    def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # a prefix is no use without its start, so that goes last
-            self._ref_count[page] -= 1
-            if self._ref_count[page] == 0 and page in self._names:
-                self._idle[page] = None
-            elif self._ref_count[page] == 0:
-                self._blank.append(page)
+    def acquire(self, key: BlockKey) -> int:
+        """Take a reference to a cached block."""
+        block = self._cached[key]
+        self._evictable.pop(block, None)
+        self._ref_count[block] += 1
+        return block
+
+    def free(self, blocks: Iterable[int]) -> None:
+        """Drop a reference to each. They are evicted in this order."""
+        for block in blocks:
+            if block == NULL_BLOCK:
+                continue
+            self._ref_count[block] -= 1
+            if self._ref_count[block] == 0 and block in self._keys:
+                self._evictable[block] = None
+            elif self._ref_count[block] == 0:
+                self._empty.append(block)

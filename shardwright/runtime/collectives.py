@@ -28,6 +28,10 @@ class Collectives:
         """This stage's ranks' columns, side by side."""
         return columns
 
+    def all_min(self, value: int) -> int:
+        """The least over all ranks of all replicas, which is also a barrier."""
+        return value
+
     def send(self, hidden: Tensor) -> None:
         """To the same rank of the next stage."""
         raise NotImplementedError
@@ -59,6 +63,12 @@ class MpiCollectives(Collectives):
         _finish(self._stage.Iallgather(_bytes(columns.cpu()), _bytes(gathered)))
         return gathered.to(columns.device).transpose(0, 1).flatten(1)
 
+    def all_min(self, value: int) -> int:
+        values = torch.empty(self._world.size, dtype=torch.int64)
+        own = torch.tensor([value])
+        _finish(self._world.Iallgather(own.numpy(), values.numpy()))
+        return int(values.min())
+
     def send(self, hidden: Tensor) -> None:
         _finish(self._world.Isend(_bytes(hidden.cpu()), self._world.rank + self._tp))
 
@@ -75,11 +85,12 @@ class NcclCollectives(Collectives):
         self, rank: int, parallel: Parallel, rendezvous: Path, device: torch.device
     ) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        address = rendezvous.as_uri()
+        # Not a file:// URI, which torch does not decode: a path with a space or an @ would hang.
+        store = distributed.FileStore(str(rendezvous), parallel.world)  # type: ignore[attr-defined]
         distributed.init_process_group(
-            "nccl", init_method=address, rank=rank, world_size=parallel.world, device_id=device
+            "nccl", store=store, rank=rank, world_size=parallel.world, device_id=device
         )
-        self._rank, self._tp = rank, parallel.tp
+        self._rank, self._tp, self._device = rank, parallel.tp, device
         self._stage, _ = distributed.new_subgroups(parallel.tp)
 
     def all_reduce(self, partial: Tensor) -> Tensor:
@@ -90,6 +101,11 @@ class NcclCollectives(Collectives):
         gathered = columns.new_empty(self._tp, *columns.shape)
         distributed.all_gather_into_tensor(gathered, columns, group=self._stage)
         return gathered.transpose(0, 1).flatten(1)
+
+    def all_min(self, value: int) -> int:
+        least = torch.tensor([value], device=self._device)
+        distributed.all_reduce(least, op=distributed.ReduceOp.MIN)
+        return int(least)
 
     def send(self, hidden: Tensor) -> None:
         distributed.send(hidden, self._rank + self._tp)

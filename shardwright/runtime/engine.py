@@ -10,11 +10,11 @@ from typing import Any, Self, cast, overload
 
 from shardwright.formats.floats import Array
 from shardwright.runtime.answers import Answer
+from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.prompts import Prompts
 from shardwright.runtime.replicas import Replicas
 from shardwright.runtime.request import Completion, Request
-from shardwright.runtime.scheduler import Sequence
-from shardwright.runtime.step import LoadOptions
+from shardwright.runtime.sequence import Sequence
 from shardwright.system.errors import ShardwrightError
 from shardwright.tokenization.chat import Message
 

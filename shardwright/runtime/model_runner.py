@@ -1,7 +1,7 @@
 """What the decoder needs from the runtime: weights, a backend, the KV cache and the collectives."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwright.backends import open_backend
 from shardwright.checkpoints import safetensors
 from shardwright.engines.manifest import Manifest
-from shardwright.kernels.attention import Attention, AttentionMetadata
+from shardwright.kernels.attention import AttentionMetadata
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.suite import kernels_for
@@ -20,8 +20,9 @@ from shardwright.models.decoder import Part
 from shardwright.models.layout import RankLayout
 from shardwright.models.ops import PagedAttention
 from shardwright.models.shards import part_file
+from shardwright.runtime.attention_inputs import alibi_biases, kernel_layer
 from shardwright.runtime.collectives import Collectives
-from shardwright.runtime.positions import alibi_biases
+from shardwright.runtime.kv_cache import KVCache
 
 _STAGING_BYTES = 64 << 20
 
@@ -34,19 +35,16 @@ class ModelRunner:
         layout: RankLayout,
         device: torch.device,
         collectives: Collectives,
-        pages: int,
+        kv_cache: KVCache,
     ) -> None:
-        spec, limits = manifest.spec, manifest.limits
         self.kernels, self.scheme = kernels_for(device), manifest.scheme
         self.all_reduce, self.all_gather = collectives.all_reduce, collectives.all_gather
         self._folder, self._layout, self._device = folder, layout, device
         self._backend = open_backend(folder, manifest, device)
         self.capturable = self._backend.capturable
-        cells = (len(layout.layers), 2, len(layout.kv_heads), pages * PAGE)
-        dtype = getattr(torch, limits.cache_dtype(spec))
-        self._cache = torch.empty(*cells, spec.head_dim, dtype=dtype, device=device)
-        self._scales = None if limits.kv_dtype == "auto" else torch.empty(cells, device=device)
-        self._alibi = cache(lambda op: alibi_biases(op, limits.sequence_pages * PAGE).to(device))
+        self._kv_cache = kv_cache
+        length = manifest.limits.sequence_pages * PAGE
+        self._alibi = cache(lambda alibi: alibi_biases(alibi, length).to(device))
 
     def load(self, part: str) -> Part:
         path = self._folder / part_file(part)
@@ -58,24 +56,18 @@ class ModelRunner:
     def attention(
         self, op: PagedAttention[Tensor]
     ) -> Callable[[Tensor, AttentionMetadata], Tensor]:
-        own = op.layer - self._layout.layers.start
-        scales = None if self._scales is None else self._scales[own]
         alibi = self._alibi(op.alibi) if op.alibi else None
-        attention = Attention(
-            op.heads,
-            self._cache[own],
-            scales,
-            op.scale,
-            op.cache.window,
-            alibi,
-            op.q_norm,
-            op.k_norm,
-        )
-        return partial(self.kernels.attend, layer=attention)  # type: ignore[call-arg]
+        layer = kernel_layer(op, self._layout.spec.ropes, alibi)
+
+        def attend(qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
+            # Looked up at each call, as the cache is allocated again once its size is known.
+            return self.kernels.attend(qkv, metadata, layer, self._kv_cache.layers[op.layer])
+
+        return attend
 
 
 def _map(path: Path) -> Part:
-    """Only the matrices stay in the file's mapping, which so ends once the kernels let them go."""
+    """Only matrices stay mapped, so the file is unmapped once the kernels have repacked them."""
     return {
         name: tensor if name.endswith(".weight") and tensor.ndim == 2 else tensor.clone()
         for name, tensor in load_file(path).items()

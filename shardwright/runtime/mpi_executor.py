@@ -12,8 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardwright.models.layout import Parallel
+from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.rank_messages import Execute, Failure, FromRank, Load, Output, Ready
-from shardwright.runtime.step import LoadOptions, ModelOutput, SchedulerOutput
+from shardwright.runtime.step import ModelOutput, SchedulerOutput
 from shardwright.system import cleanup, framing, mpi, resources
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.framing import Channel
@@ -47,8 +48,9 @@ class MpiExecutor:
         self._channels.sort(key=lambda channel: ready[channel].rank)
         ranks = [message.worker_info for message in ready.values()]
         self.worker_info = replace(
-            min(ranks, key=lambda rank: rank.pages),
+            ranks[0],
             memory_bytes=max(rank.memory_bytes for rank in ranks),
+            measured_bytes=max(rank.measured_bytes for rank in ranks),
         )
 
     def submit(self, replica: int, step: SchedulerOutput) -> None:

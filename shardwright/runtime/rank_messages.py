@@ -4,7 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from shardwright.runtime.step import LoadOptions, ModelOutput, SchedulerOutput, WorkerInfo
+from shardwright.runtime.load_options import LoadOptions
+from shardwright.runtime.step import ModelOutput, SchedulerOutput, WorkerInfo
 
 
 class Load(msgspec.Struct, tag=True):

@@ -11,8 +11,10 @@ import torch
 
 from shardwright.engines.folder import rank_folder, read_manifest
 from shardwright.runtime.collectives import Collectives, MpiCollectives, NcclCollectives
+from shardwright.runtime.memory_profile import DeviceInfo
 from shardwright.runtime.rank_messages import Execute, Failure, Load, Output, Ready, ToRank
-from shardwright.runtime.worker import DeviceInfo, PendingOutput, Worker
+from shardwright.runtime.sampler import PendingOutput
+from shardwright.runtime.worker import Worker
 from shardwright.system import mpi
 from shardwright.system.errors import describe
 from shardwright.system.framing import Channel

@@ -7,20 +7,21 @@ import secrets
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Self
-
-import numpy as np
 
 from shardwright.backends.tensorrt.library import why_plans_cannot_run
 from shardwright.engines.folder import open_manifest
 from shardwright.engines.manifest import Manifest
 from shardwright.formats.floats import Array
-from shardwright.kernels.operands import PAGE
+from shardwright.runtime.cache_config import CacheConfig
+from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.request import SamplingParams
-from shardwright.runtime.scheduler import Scheduler, Sequence
-from shardwright.runtime.step import Executor, LoadOptions
+from shardwright.runtime.rope_schedule import RopeSchedule
+from shardwright.runtime.scheduler import ScheduledStep, Scheduler
+from shardwright.runtime.sequence import Sequence, TokenLogprobs, TokenOptions, checked_mask
+from shardwright.runtime.step import Executor, Logprobs, ModelOutput
 from shardwright.system import hardware
 from shardwright.system.errors import ShardwrightError
 
@@ -42,27 +43,45 @@ class Replicas:
 
     def __init__(self, manifest: Manifest, executor: Executor) -> None:
         self.manifest, self.worker_info = manifest, executor.worker_info
-        self.max_seq_len = min(manifest.limits.max_seq_len, (self.worker_info.pages - 1) * PAGE)
+        config, pages, parallel = (
+            CacheConfig.of(manifest),
+            self.worker_info.pages,
+            manifest.parallel,
+        )
+        self.max_seq_len = config.longest_sequence(pages)
         """Prompt plus answer. It is below the limit if the cache holds less."""
         self._executor, self._closed = executor, False
-        rope, parallel = manifest.spec.rope, manifest.parallel
-        self._frequencies = lru_cache(256)(rope.frequencies if rope else lambda length: ())
+        ropes = RopeSchedule(manifest.spec.ropes, self.max_seq_len)
         self._schedulers = [
-            Scheduler(manifest.limits, self.worker_info.pages, parallel.pp)
-            for _ in range(parallel.dp)
+            Scheduler(config, pages, ropes, parallel.pp) for _ in range(parallel.dp)
         ]
-        self._in_flight: list[deque[list[Sequence]]] = [deque() for _ in range(parallel.dp)]
-        self._depth = max(parallel.pp, 1 + self.worker_info.runs_ahead)
+        self._in_flight: list[deque[ScheduledStep]] = [deque() for _ in range(parallel.dp)]
+        self._max_in_flight = max(parallel.pp, 2 if self.worker_info.runs_ahead else 1)
 
-    def add(self, request: SamplingParams, tokens: list[int]) -> Sequence:
+    def add(
+        self, params: SamplingParams, tokens: list[int], options: TokenOptions | None = None
+    ) -> Sequence:
         """Queue a checked request whose prompt is `tokens`."""
-        seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
-        final = min(len(tokens) + request.max_tokens, self.max_seq_len)
+        seed = secrets.randbits(63) if params.seed is None else params.seed % 2**63
         sequence = Sequence(
-            replace(request, seed=seed), tokens, len(tokens), final, self._frequencies(final)
+            params=replace(params, seed=seed),
+            tokens=tokens,
+            prompt_length=len(tokens),
+            final_length=min(len(tokens) + params.max_tokens, self.max_seq_len),
+            options=options,
         )
+        if options:
+            options.check(self.manifest.spec.vocab)
+            if options.token_mask is not None:
+                sequence.token_mask = checked_mask(options.token_mask, self.manifest.spec.vocab)
         min(self._schedulers, key=len).waiting.append(sequence)
         return sequence
+
+    def set_token_mask(self, sequence: Sequence, token_mask: Array) -> None:
+        """The tokens that may follow the one that `step` has just returned, and later ones."""
+        if sequence.token_mask is None:  # its next token may be drawn already
+            raise ShardwrightError("Only a request that began with a token mask can get another.")
+        sequence.token_mask = checked_mask(token_mask, self.manifest.spec.vocab)
 
     def step(self) -> list[tuple[Sequence, int, float]]:
         """Keep the ranks busy and wait for one step.
@@ -70,42 +89,60 @@ class Replicas:
         Returns each sequence that grew, with the token that now ends its `tokens` and that token's
         log-probability. The caller aborts a sequence that has finished.
         """
-        sequences, result = self._advance()
-        sampled = []
-        for sequence, (token, logprob) in zip(sequences, result.tolist(), strict=True):
+        if (finished := self._advance()) is None:
+            return []
+        step, output = finished
+        if output.prompt:
+            rows = iter(range(len(output.prompt.logprobs)))
+            for sequence, count in step.scored:
+                sequence.prompt_logprobs += [
+                    TokenLogprobs(
+                        float(output.prompt.logprobs[row]), _top(output.prompt, row, sequence)
+                    )
+                    for row in islice(rows, count)
+                ]
+        if output.sampled is None:
+            return []
+        if output.sampled.top_logprobs is not None:
+            for row, sequence in enumerate(step.sampled):
+                if top := _top(output.sampled, row, sequence):
+                    sequence.top_logprobs.append(top)
+        tokens, logprobs = output.sampled.token_ids.tolist(), output.sampled.logprobs.tolist()
+        grown = list(zip(step.sampled, tokens, logprobs, strict=True))
+        for sequence, token, _ in grown:
             sequence.num_in_flight -= 1
-            sequence.tokens.append(int(token))
-            sampled.append((sequence, int(token), logprob))
-        return sampled
+            sequence.tokens.append(token)
+        return grown
 
     def abort(self, sequence: Sequence) -> None:
         for scheduler in self._schedulers:
             scheduler.remove(sequence)
 
     def logits(self, tokens: list[int], decoded: int) -> Iterator[Array]:
+        """In blocks of up to MAX_LOGITS_TOKENS rows. The last `decoded` tokens run as decodes."""
         while any(self._in_flight):
             self.step()
-        length, scheduler = len(tokens), self._schedulers[0]
         sequence = Sequence(
-            SamplingParams(temperature=0, seed=0),
-            tokens,
-            length,
-            length,
-            self._frequencies(length),
-            decoded,
+            params=SamplingParams(temperature=0, seed=0),
+            tokens=tokens,
+            prompt_length=len(tokens),
+            final_length=len(tokens),
+            logits_decodes=decoded,
         )
-        scheduler.waiting.append(sequence)
+        self._schedulers[0].waiting.append(sequence)
         try:
-            while sequence.num_computed_tokens < length or any(self._in_flight):
-                yield self._advance()[1]
+            while finished := self._advance():
+                _, output = finished
+                assert output.logits is not None
+                yield output.logits
         finally:
-            scheduler.remove(sequence)
+            self.abort(sequence)
             while any(self._in_flight) and not self._closed:
                 self._advance()
 
     @property
     def free_pages(self) -> int:
-        return sum(scheduler.pool.available for scheduler in self._schedulers)
+        return sum(scheduler.cache.free_pages for scheduler in self._schedulers)
 
     @property
     def caveat(self) -> str | None:
@@ -117,20 +154,30 @@ class Replicas:
         self._closed = True
         self._executor.close()
 
-    def _advance(self) -> tuple[list[Sequence], Array]:
+    def _advance(self) -> tuple[ScheduledStep, ModelOutput] | None:
+        """Submit all the steps that can go now, then wait for one. None if nothing is running."""
         if self._closed:
             raise ShardwrightError("The engine is closed. Load it again.")
         try:
-            for replica, (scheduler, flying) in enumerate(
-                zip(self._schedulers, self._in_flight, strict=True)
-            ):
-                while len(flying) < self._depth and (planned := scheduler.next_step()):
-                    self._executor.submit(replica, planned[0])
-                    flying.append(planned[1])
+            for replica, scheduler in enumerate(self._schedulers):
+                in_flight = self._in_flight[replica]
+                while len(in_flight) < self._max_in_flight and (step := scheduler.schedule()):
+                    self._executor.submit(replica, step.output)
+                    in_flight.append(step)
             if not any(self._in_flight):
-                return [], np.empty((0, 2))
-            replica, result = self._executor.collect()
+                return None
+            replica, output = self._executor.collect()
         except BaseException:
             self.close()  # a step that is half done leaves the cache in no known state
             raise
-        return self._in_flight[replica].popleft(), result.values
+        return self._in_flight[replica].popleft(), output
+
+
+def _top(rows: Logprobs, row: int, sequence: Sequence) -> dict[int, float]:
+    """As many as this sequence asked for: a step reports the most that any did."""
+    if sequence.options is None or rows.top_token_ids is None or rows.top_logprobs is None:
+        return {}
+    wanted = row, slice(sequence.options.top_logprobs)
+    return dict(
+        zip(rows.top_token_ids[wanted].tolist(), rows.top_logprobs[wanted].tolist(), strict=True)
+    )

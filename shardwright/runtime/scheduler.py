@@ -1,178 +1,189 @@
-"""In-flight batching for one replica: which tokens of which sequences make up the next step."""
+"""Continuous batching for one replica: which tokens of which sequences make up the next step."""
 
 import math
-from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
-import xxhash
 
-from shardwright.engines.manifest import Limits
 from shardwright.kernels.operands import PAGE
-from shardwright.runtime.block_pool import BlockPool
-from shardwright.runtime.request import SamplingParams
-from shardwright.runtime.step import FROM_DEVICE, NewRequest, SchedulerOutput
+from shardwright.runtime.cache_config import CacheConfig
+from shardwright.runtime.cache_manager import KVCacheManager
+from shardwright.runtime.rope_schedule import RopeSchedule
+from shardwright.runtime.sequence import Sequence
+from shardwright.runtime.step import (
+    FROM_DEVICE,
+    MAX_LOGITS_TOKENS,
+    LogitsRequest,
+    NewRequest,
+    SchedulerOutput,
+)
+
+Work = list[tuple[Sequence, int]]
+"""A step's spans: each sequence, and how many of its tokens run."""
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    request: SamplingParams
-    tokens: list[int]
-    """The prompt, then the output as it comes back."""
-    prompt_length: int
-    final_length: int
-    frequencies: tuple[float, ...]
-    """Rope's, fixed for the whole request."""
-    scored_singly: int | None = None
-    """Set to get the prompt's logits in place of an output. Its last tokens go one at a time."""
-    num_computed_tokens: int = 0
-    num_in_flight: int = 0
-    """Tokens that are being sampled."""
-    req_index: int = -1
-    pages: list[int] = field(default_factory=list)
-    block_hashes: list[bytes] = field(default_factory=list)
+@dataclass(slots=True)
+class ScheduledStep:
+    """A step, and the sequences that the rows of its ModelOutput belong to."""
 
-    def hash_blocks(self, count: int) -> list[bytes]:
-        """Each full page's hash of everything that its contents depend on."""
-        names = self.block_hashes
-        for start in range(len(names) * PAGE, count * PAGE, PAGE):
-            before = names[-1] if names else array("d", self.frequencies).tobytes()
-            names.append(
-                xxhash.xxh3_128_digest(
-                    before + array("i", self.tokens[start : start + PAGE]).tobytes()
-                )
-            )
-        return names[:count]
+    output: SchedulerOutput
+    sampled: list[Sequence]
+    scored: Work = field(default_factory=list)
+    """Whose prompt log-probabilities come back, and how many."""
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, pages: int, stages: int) -> None:
-        self.pool = BlockPool(pages)
+    def __init__(self, config: CacheConfig, pages: int, ropes: RopeSchedule, pp: int) -> None:
+        self.cache = KVCacheManager(config, pages)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
-        self._limits, self._stages = limits, stages
-        self._free_req_indices = list(range(limits.max_batch_size))[::-1]
-        self._block_table = np.zeros((limits.max_batch_size, limits.sequence_pages), np.int32)
+        self._limits, self._ropes, self._pp = config.limits, ropes, pp
+        self._free_req_indices = list(range(config.limits.max_batch_size))[::-1]
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
     def remove(self, sequence: Sequence) -> None:
-        """Steps run in order, so its pages can go to the next one while it is still in flight."""
         if sequence in self.running:
             del self.running[sequence]
-            self.pool.release(sequence.pages)
+            self.cache.free(sequence)
             self._free_req_indices.append(sequence.req_index)
-            sequence.pages, sequence.num_computed_tokens = [], 0
+            sequence.num_computed_tokens = 0
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def next_step(self) -> tuple[SchedulerOutput, list[Sequence]] | None:
-        """A step, and the sequences that its answer's rows belong to."""
-        work: list[tuple[Sequence, int]] = []
+    def schedule(self) -> ScheduledStep | None:
+        """Running sequences go first. Waiting ones get the rest of the token budget."""
+        work: Work = []
         budget, queued = self._limits.max_batch_tokens, len(self.waiting)
         # Pipeline stages overlap only if no step takes every sequence.
-        most = math.ceil(min(len(self), self._limits.max_batch_size) / self._stages)
+        max_spans = math.ceil(min(len(self), self._limits.max_batch_size) / self._pp)
         for sequence in list(self.running):
-            if not budget or len(work) == most or sequence not in self.running:
+            if not budget or len(work) == max_spans or sequence not in self.running:
                 break
-            count = min(self._ready(sequence), budget)
-            if count and self._make_room(sequence, count):
+            count = min(self._num_ready(sequence), budget)
+            if count and self._allocate(sequence, count):
                 work.append((sequence, count))
                 budget -= count
-        new_requests, preempted = [], len(self.waiting) > queued
-        while self.waiting and budget and len(work) < most and not preempted:
+            elif sequence.rope_limit < len(sequence.tokens) < sequence.final_length:
+                self._preempt(sequence)  # to be computed again with new frequencies
+        new_requests = []
+        preempted = len(self.waiting) > queued
+        while self.waiting and budget and len(work) < max_spans and not preempted:
             sequence = self.waiting[0]
-            if (admission := self._admit(sequence)) is None:
+            if (new_request := self._admit(sequence)) is None:
                 break
-            new_requests.append(admission)
-            work.append((sequence, min(self._ready(sequence), budget)))
-            budget -= work[-1][1]
-        return self._step(work, new_requests) if work else None
+            count = min(self._num_ready(sequence), budget)
+            allocated = self.cache.allocate(sequence, sequence.num_computed_tokens + count)
+            assert allocated, "admission counts these blocks"
+            new_requests.append(new_request)
+            work.append((sequence, count))
+            budget -= count
+        return self._build_step(work, new_requests) if work else None
 
-    def _ready(self, sequence: Sequence) -> int:
+    def _num_ready(self, sequence: Sequence) -> int:
         """How many of its tokens could run now."""
-        known = len(sequence.tokens)
-        if sequence.scored_singly is not None:
-            left = known - sequence.num_computed_tokens
-            return max(left - sequence.scored_singly, min(left, 1))
-        if sequence.num_in_flight and self._stages > 1:  # the first stage has to be told the token
+        known, computed = len(sequence.tokens), sequence.num_computed_tokens
+        if sequence.logits_decodes is not None:
+            prefill = min(known - sequence.logits_decodes - computed, MAX_LOGITS_TOKENS)
+            return max(prefill, min(known - computed, 1))
+        # A sequence runs ahead of its last token, unless the host must see that token first: to
+        # tell the first pipeline stage, or to make the next mask.
+        if sequence.num_in_flight and (self._pp > 1 or sequence.token_mask is not None):
             return 0
-        return (
-            min(known + sequence.num_in_flight, sequence.final_length - 1)
-            - sequence.num_computed_tokens
-        )
+        stop = min(known + sequence.num_in_flight, sequence.final_length - 1, sequence.rope_limit)
+        return stop - computed
 
-    def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Give it pages, if need be by sending the youngest sequences back to wait."""
-        while sequence.num_computed_tokens + count > len(sequence.pages) * PAGE:
-            if self.pool.available:
-                self._block_table[sequence.req_index, len(sequence.pages)] = page = self.pool.take()
-                sequence.pages.append(page)
-                continue
+    def _allocate(self, sequence: Sequence, count: int) -> bool:
+        """Give it blocks, if need be by preempting the youngest sequences, itself included."""
+        stop = sequence.num_computed_tokens + count
+        while stop > sequence.num_allocated_tokens and not self.cache.allocate(sequence, stop):
             youngest = next(reversed(self.running))
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
+            self._preempt(youngest)
             if youngest is sequence:
                 return False
         return True
 
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+
     def _admit(self, sequence: Sequence) -> NewRequest | None:
         if not self._free_req_indices or sequence.num_in_flight:
             return None
-        known, request = len(sequence.tokens), sequence.request
-        reusable = (known - 1) // PAGE if sequence.scored_singly is None else 0
-        reused = self.pool.match_prefix(sequence.hash_blocks(reusable))
-        needed = math.ceil(known / PAGE) - len(reused)
-        if self.pool.available < needed + len(self.running):  # each may need a page soon
-            self.pool.release(reused)
+        if len(sequence.tokens) > sequence.rope_limit:
+            sequence.frequencies, sequence.rope_limit = self._ropes.at(len(sequence.tokens))
+            sequence.block_hashes = []
+        # Each running sequence may soon need a page.
+        if not self.cache.admit(sequence, self._free_req_indices[-1], len(self.running)):
             return None
         self.running[self.waiting.popleft()] = None
-        sequence.req_index, sequence.num_computed_tokens = (
-            self._free_req_indices.pop(),
-            len(reused) * PAGE,
-        )
-        sequence.pages = reused + [self.pool.take() for _ in range(needed)]
-        self._block_table[sequence.req_index, : len(sequence.pages)] = sequence.pages
-        seen = sequence.tokens if request.penalised else []
-        prompt, output = seen[: sequence.prompt_length], seen[sequence.prompt_length :]
+        seen = sequence.tokens if sequence.params.penalised else []
         return NewRequest(
-            sequence.req_index,
-            request,
-            prompt,
-            output,
-            sequence.frequencies,
-            reused,
+            req_index=self._free_req_indices.pop(),
+            params=sequence.params,
+            prompt=seen[: sequence.prompt_length],
+            output=seen[sequence.prompt_length :],
+            frequencies=sequence.frequencies,
+            cached_blocks=[blocks.copy() for blocks in sequence.blocks],
         )
 
-    def _step(
-        self, work: list[tuple[Sequence, int]], new_requests: list[NewRequest]
-    ) -> tuple[SchedulerOutput, list[Sequence]]:
-        work.sort(key=lambda item: item[1] > 1)
+    def _build_step(self, work: Work, new_requests: list[NewRequest]) -> ScheduledStep:
+        work.sort(key=lambda span: span[1] > 1)
+        returns_logits = work[0][0].logits_decodes is not None
         ids: list[int] = []
-        spans, sampled, scoring = [], [], work[0][0].scored_singly is not None
+        spans, sampled, has_options = [], [], False
         for number, (sequence, count) in enumerate(work):
-            start, known = sequence.num_computed_tokens, len(sequence.tokens)
+            start = sequence.num_computed_tokens
             ids += sequence.tokens[start : start + count] or [FROM_DEVICE]
             spans.append((count, start, sequence.req_index))
             sequence.num_computed_tokens = start + count
             if count > 1 or start % PAGE == 0:
-                self._offer_pages(sequence, max(start - 1, 0), min(start + count, known))
-            if start + count >= known and not scoring:
+                self.cache.commit(sequence)
+            if start + count >= len(sequence.tokens) and not returns_logits:
                 sequence.num_in_flight += 1
                 sampled.append(number)
+            if sequence.options is not None:
+                has_options = True
         lengths, starts, req_indices = np.array(spans, np.int32).T
         positions = np.arange(len(ids)) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
         req_indices = np.repeat(req_indices, lengths)
-        tokens = np.array(
-            [ids, positions, req_indices, self._block_table[req_indices, positions // PAGE]],
-            np.int32,
+        tokens = np.empty((3 + len(self.cache.block_table), len(ids)), np.int32)
+        tokens[0], tokens[1], tokens[2] = ids, positions, req_indices
+        tokens[3:] = self.cache.block_table[:, req_indices, positions // PAGE]
+        sequences = [work[number][0] for number in sampled]
+        logits_request, scored = _logits_request(work, sequences) if has_options else (None, [])
+        output = SchedulerOutput(
+            tokens=tokens,
+            lengths=lengths,
+            sampled=np.array(sampled, np.int64),
+            new_requests=new_requests,
+            returns_logits=returns_logits,
+            logits_request=logits_request,
         )
-        step = SchedulerOutput(tokens, lengths, np.array(sampled, np.int64), new_requests, scoring)
-        return step, [work[number][0] for number in sampled]
+        return ScheduledStep(output, sequences, scored)
 
-    def _offer_pages(self, sequence: Sequence, start: int, stop: int) -> None:
-        names = sequence.hash_blocks(stop // PAGE)
-        for index in range(start // PAGE, stop // PAGE):
-            self.pool.name(sequence.pages[index], names[index])
+
+def _logits_request(work: Work, sampled: list[Sequence]) -> tuple[LogitsRequest | None, Work]:
+    """What the sequences' TokenOptions ask of this step, and whose prompts it scores."""
+    request, scored, end_row = LogitsRequest(), [], 0
+    for sequence, count in work:
+        end_row += count
+        stop = sequence.num_computed_tokens
+        positions = range(sequence.unscored.start, min(sequence.unscored.stop, stop))
+        if sequence.options and positions:
+            request.prompt_rows += [end_row - stop + position for position in positions]
+            request.prompt_targets += sequence.tokens[positions.start + 1 : positions.stop + 1]
+            request.num_top = max(request.num_top, sequence.options.top_logprobs)
+            sequence.num_scored_tokens = positions.stop
+            scored.append((sequence, len(positions)))
+    for row, sequence in enumerate(sampled):
+        if sequence.options is None:
+            continue
+        request.num_top = max(request.num_top, sequence.options.top_logprobs)
+        if sequence.options.logit_bias:
+            request.logit_biases[row] = dict(sequence.options.logit_bias)
+        if sequence.token_mask is not None:
+            request.token_masks[row] = sequence.token_mask
+    return (request if request != LogitsRequest() else None), scored

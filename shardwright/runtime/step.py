@@ -1,83 +1,99 @@
-"""The messages between the scheduler and the ranks."""
+"""The messages between the scheduler and the ranks. msgspec decodes them by their annotations."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Protocol
 
-from shardwright.engines.manifest import Manifest, settle_limits
 from shardwright.formats.floats import Array
 from shardwright.runtime.request import SamplingParams
 
 FROM_DEVICE = -1
-"""In place of a token: the one last sampled for this req_index, which the host has not seen yet."""
+"""In place of a token: the one last sampled for this request, which the host has not seen yet."""
+
+MAX_LOGITS_TOKENS = 512
+"""The most tokens in a step that returns logits, each of which is a row of the vocabulary."""
+
+Frequencies = tuple[tuple[float, ...], ...]
+"""For each of the model's ropes."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NewRequest:
-    """A sequence takes a req_index."""
+    """A sequence starts to run, for the first time or after it was preempted."""
 
     req_index: int
-    request: SamplingParams
-    """Its settings, with the seed chosen."""
+    params: SamplingParams
+    """With the seed chosen."""
     prompt: list[int]
-    """Only for a penalty."""
+    """Empty unless it has a penalty, and so is `output`."""
     output: list[int]
-    """What it had generated before it was preempted, for a penalty."""
-    frequencies: tuple[float, ...]
-    reused_pages: list[int]
+    frequencies: Frequencies
+    cached_blocks: list[list[int]]
+    """For each cache group, the start of its block table."""
 
 
-@dataclass(frozen=True)
+@dataclass
+class LogitsRequest:
+    """What a step does with its logits besides sampling."""
+
+    num_top: int = 0
+    """How many of the likeliest tokens to report for each row."""
+    prompt_rows: list[int] = field(default_factory=list)
+    """The step's tokens at which to report the log-probabilities of `prompt_targets`."""
+    prompt_targets: list[int] = field(default_factory=list)
+    logit_biases: dict[int, dict[int, float]] = field(default_factory=dict)
+    """By place in `sampled`, then by token."""
+    token_masks: dict[int, Array] = field(default_factory=dict)
+    """By place in `sampled`: an int32 bitmask of the tokens that may be drawn."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class SchedulerOutput:
     tokens: Array
-    """int32 [4, tokens]: ids, positions, req_indices and pages. One-token spans come first."""
+    """int32 [3 + cache groups, tokens]: ids, positions, req_indices, then each group's block.
+
+    One array, so that it is one copy to the device. Spans of one token come first."""
     lengths: Array
     """Of each span."""
     sampled: Array
-    """The spans that end their sequence so far, and get a next token."""
-    new_requests: list[NewRequest]
-    wants_logits: bool = False
+    """The spans that reach the end of their sequence, and get a next token."""
+    new_requests: list[NewRequest] = field(default_factory=list)
+    logits_request: LogitsRequest | None = None
+    returns_logits: bool = False
     """Answer with every token's logits in place of samples."""
 
 
 @dataclass(frozen=True)
-class LoadOptions:
-    """How the ranks are to load the engine."""
+class Logprobs:
+    """A token for each row, scored by the model itself: before any mask, bias or setting."""
 
-    device: str | None = None
-    cache_pages: int | None = None
-    resident: bool = True
-    max_seq_len: int | None = None
-    max_batch_size: int | None = None
-    kv_dtype: str | None = None
-    dp: int | None = None
-
-    def apply(self, manifest: Manifest) -> Manifest:
-        """The manifest with these limits and replicas in place of the build's."""
-        asked: dict[str, Any] = {
-            name: value
-            for name in ("max_seq_len", "max_batch_size", "kv_dtype")
-            if (value := getattr(self, name)) is not None
-        }
-        parallel = replace(manifest.parallel, dp=self.dp or manifest.parallel.dp)
-        limits = settle_limits(manifest.spec, vars(manifest.limits) | asked)
-        return replace(manifest, limits=limits, parallel=parallel)
+    token_ids: Array
+    logprobs: Array
+    top_token_ids: Array | None = None
+    """[rows, num_top], best first."""
+    top_logprobs: Array | None = None
 
 
 @dataclass(frozen=True)
 class ModelOutput:
     """What the last pipeline stage answers to a step."""
 
-    values: Array
-    """[sampled, 2] tokens and log-probabilities, or [tokens, vocabulary] logits."""
+    sampled: Logprobs | None = None
+    prompt: Logprobs | None = None
+    logits: Array | None = None
+    """float32 [tokens, vocabulary]"""
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
     pages: int
+    """Of the KV cache. It is the same on every rank."""
     runs_ahead: bool
     """Whether it pays to send the next step before this one's tokens are back."""
     device: str
     memory_bytes: int
+    """What torch holds on the GPU once the engine is loaded, the KV cache included."""
+    measured_bytes: int = 0
+    """All but the KV cache, at the largest step. 0 unless the cache was sized on a GPU."""
 
 
 class Executor(Protocol):

@@ -1,9 +1,8 @@
-"""Running a rank on stand-in weights, so that every kernel that it will need gets compiled."""
+"""Running a rank on dummy weights, so that every kernel that it will need gets compiled."""
 
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,6 @@ from shardwright.backends.pytorch import TUNING
 from shardwright.engines.manifest import Manifest
 from shardwright.kernels.capture_sizes import graph_sizes
 from shardwright.kernels.linear import Bound
-from shardwright.kernels.operands import PAGE
 from shardwright.kernels.tuning import tune
 from shardwright.models.blocks import Block, rank_blocks
 from shardwright.models.decoder import Part
@@ -20,9 +18,10 @@ from shardwright.models.layout import RankLayout, rank_layouts
 from shardwright.models.shards import rank_parts
 from shardwright.quantization.scheme import Scheme
 from shardwright.runtime.collectives import Collectives
+from shardwright.runtime.load_options import LoadOptions
+from shardwright.runtime.memory_profile import DeviceInfo, dummy_step
 from shardwright.runtime.model_runner import ModelRunner
-from shardwright.runtime.step import LoadOptions, SchedulerOutput
-from shardwright.runtime.worker import DeviceInfo, Worker
+from shardwright.runtime.worker import Worker
 from shardwright.system.files import write_json
 
 
@@ -60,7 +59,7 @@ def compile_kernels(
         folder, manifest, rank, device_info, _Alone(manifest.parallel.tp), options, DummyWeights
     )
     for count in graph_sizes(manifest.limits.max_batch_tokens):
-        worker.launch(_prompts(count, min(PAGE, manifest.limits.max_seq_len)))
+        worker.launch(dummy_step(count, num_sampled=1, config=worker.cache_config))
     torch.cuda.synchronize()
     return triton_cache.keep(compiled, folder / KERNELS)
 
@@ -81,15 +80,9 @@ def _dummy_weights(layout: RankLayout, scheme: Scheme, device: torch.device) -> 
     }
 
 
-def _prompts(count: int, longest: int) -> SchedulerOutput:
-    """`count` tokens as short prompts. Their answers are not read, so they share one page."""
-    tokens = np.zeros((4, count), np.int32)
-    tokens[1] = (np.arange(count) - count) % longest
-    lengths = np.array([count % longest] + [longest] * (count // longest), np.int32)
-    return SchedulerOutput(tokens, lengths[lengths > 0], np.array([0]), [])
-
-
 class _Alone(Collectives):
+    """One rank of several, with the shapes of the collectives and none of their traffic."""
+
     def __init__(self, tp: int) -> None:
         self._tp = tp
 

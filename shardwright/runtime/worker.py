@@ -1,7 +1,6 @@
 """One rank of an engine: it runs the steps that it is given."""
 
 from collections import deque
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,46 +9,24 @@ from torch import Tensor
 
 from shardwright.engines.folder import rank_folder
 from shardwright.engines.manifest import Manifest
+from shardwright.kernels import registry
 from shardwright.kernels.attention import AttentionMetadata, Span
-from shardwright.kernels.transfer import Download, upload
+from shardwright.kernels.transfer import Download, upload, upload_values
 from shardwright.models.decoder import Decoder
 from shardwright.models.layout import rank_layouts
-from shardwright.planning.memory import cache_pages
+from shardwright.runtime import memory_profile
+from shardwright.runtime.cache_config import CacheConfig
 from shardwright.runtime.collectives import Collectives
-from shardwright.runtime.graphs import DecodeGraphs, Outputs
+from shardwright.runtime.graphs import DecodeGraphs, DecodeOutput
+from shardwright.runtime.kv_cache import KVCache
+from shardwright.runtime.load_options import LoadOptions
+from shardwright.runtime.memory_profile import DeviceInfo
 from shardwright.runtime.model_runner import ModelRunner
 from shardwright.runtime.request_state import RequestState
-from shardwright.runtime.step import LoadOptions, ModelOutput, SchedulerOutput, WorkerInfo
-from shardwright.system import resources
+from shardwright.runtime.sampler import PendingOutput, Sampler
+from shardwright.runtime.step import ModelOutput, SchedulerOutput, WorkerInfo
 
-
-@dataclass(frozen=True)
-class DeviceInfo:
-    """Where a rank runs, and the memory that is free for it there."""
-
-    device: torch.device
-    free_bytes: int
-
-    @classmethod
-    def take(cls, device: str | None, rank: int, world: int) -> "DeviceInfo":
-        """Ranks go round the GPUs. Those on one GPU, or on the host, get equal shares."""
-        if device == "cpu":
-            return cls(torch.device("cpu"), resources.available_memory() // world)
-        gpus = torch.cuda.device_count()
-        torch.cuda.set_device(index := rank % gpus)
-        torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info()[0]
-        return cls(torch.device("cuda", index), free // len(range(index, world, gpus)))
-
-
-@dataclass(frozen=True)
-class PendingOutput:
-    """A step's output, which the device may still be computing."""
-
-    values: Download
-
-    def wait(self) -> ModelOutput:
-        return ModelOutput(self.values.wait().numpy())
+_GRAPH_BYTES_A_LAYER = 100_000  # that the driver takes for a captured graph, outside torch
 
 
 class Worker:
@@ -64,86 +41,147 @@ class Worker:
         options: LoadOptions,
         runner_type: type[ModelRunner] = ModelRunner,
     ) -> None:
-        self.layout = layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
-        self._device, self._collectives = device_info.device, collectives
-        on_gpu, limits = device_info.device.type == "cuda", manifest.limits
-        pages = options.cache_pages or cache_pages(manifest, layout, device_info.free_bytes, on_gpu)
-        runner = runner_type(folder, manifest, layout, device_info.device, collectives, pages)
-        self._sample = runner.kernels.sample
-        self._decoder = Decoder(layout, runner, options.resident)
-        self._requests = RequestState(layout, limits, device_info.device)
-        self._handover = torch.zeros(
-            0 if layout.first else limits.max_batch_tokens,
-            manifest.spec.hidden,
-            dtype=getattr(torch, manifest.spec.dtype),
-            device=device_info.device,
+        self.layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
+        self.cache_config = CacheConfig.of(manifest)
+        self._manifest, self._collectives = manifest, collectives
+        self._device = device = device_info.device
+        on_gpu = device.type == "cuda"
+        capability = torch.cuda.get_device_capability(device) if on_gpu else None
+        registry.check_kv_dtype(manifest.limits.kv_dtype, capability)
+        self._reserved_before = torch.cuda.memory_reserved(device) if on_gpu else 0
+        self._graphs: DecodeGraphs | None = None
+        kv_cache = KVCache(self.cache_config, self.layout, device)
+        with memory_profile.out_of_memory_explained(device_info):
+            runner = runner_type(folder, manifest, self.layout, device, collectives, kv_cache)
+            self._load(runner, options.resident)
+            kv_cache.allocate(pages=1)  # the null block, for dummy steps
+            graphs = self._new_graphs() if options.resident and runner.capturable else None
+            graph_bytes = self._warm_up(graphs) if graphs else 0
+            if options.cache_pages:
+                pages, measured_bytes = options.cache_pages, 0
+            elif on_gpu:
+                pages, measured_bytes = self._size_gpu_cache(device_info, graph_bytes)
+            else:
+                pages, measured_bytes = self._size_host_cache(device_info, folder), 0
+            kv_cache.allocate(pages)
+            if graphs:
+                graphs.capture(self._decode)
+                self._graphs = graphs
+        self.worker_info = WorkerInfo(
+            pages=pages,
+            runs_ahead=on_gpu,
+            device=torch.cuda.get_device_name(device) if on_gpu else "cpu",
+            memory_bytes=torch.cuda.memory_reserved(device) if on_gpu else 0,
+            measured_bytes=measured_bytes,
         )
-        self._graphs = None
-        if on_gpu and options.resident and collectives.capturable and runner.capturable:
-            self._graphs = DecodeGraphs(
-                self._decode, self._requests.padding_index, device_info.device
-            )
-        name = torch.cuda.get_device_name(device_info.device) if on_gpu else "cpu"
-        memory = torch.cuda.memory_reserved(device_info.device) if on_gpu else 0
-        self.worker_info = WorkerInfo(pages, on_gpu, name, memory)
 
     @torch.inference_mode()
     def launch(self, step: SchedulerOutput) -> PendingOutput | None:
-        """Queue a step. The last pipeline stage returns its answer, which may not be ready yet."""
+        """Queue a step. The last pipeline stage returns its output, which may not be ready yet."""
         count = step.tokens.shape[1]
         if step.new_requests:
-            self._requests.admit(step.new_requests)
+            self._requests.add(step.new_requests)
         if not self.layout.first:
-            self._collectives.receive(self._handover[:count])
-        decodes = count == len(step.lengths) and (step.wants_logits or count == len(step.sampled))
-        if self._graphs and decodes and self._graphs.covers(count, step.wants_logits):
-            result, logits = self._graphs.replay(step.tokens)
-            answer = (logits if step.wants_logits and logits is not None else result)[:count]
+            self._collectives.receive(self._received[:count])
+        # A graph samples for every row, so a prompt's lone token that gets no sample cannot use it.
+        decodes = count == len(step.lengths) and (step.returns_logits or count == len(step.sampled))
+        if self._graphs and decodes:
+            hidden, sampled = self._graphs.replay(step.tokens)
         else:
-            answer = self._run(step)
-        if self.layout.last:
-            return PendingOutput(Download(answer.float()))
-        self._collectives.send(answer)
-        return None
+            hidden, sampled = self._run_eagerly(step), None
+        if not self.layout.last:
+            self._collectives.send(hidden[:count])
+            return None
+        if step.returns_logits:
+            return PendingOutput(logits=Download(self._decoder.logits(hidden[:count]).float()))
+        if sampled is not None and step.logits_request is None:
+            return PendingOutput(sampled=Download(sampled[:count]))
+        return self._sample_eagerly(step, hidden, sampled)
 
-    def _run(self, step: SchedulerOutput) -> Tensor:
-        ends = step.lengths.cumsum()
-        rows = ends - step.lengths
+    def _load(self, runner: ModelRunner, resident: bool) -> None:
+        spec, limits = self._manifest.spec, self._manifest.limits
+        self._decoder = Decoder(self.layout, runner, resident)
+        self._requests = RequestState(self.layout, self.cache_config, self._device)
+        self._sampler = Sampler(self._decoder.logits, runner.kernels.sample, self._requests.sampler)
+        self._received = torch.zeros(
+            0 if self.layout.first else limits.max_batch_tokens,
+            spec.hidden,
+            dtype=getattr(torch, spec.dtype),
+            device=self._device,
+        )
+
+    def _new_graphs(self) -> DecodeGraphs | None:
+        if self._device.type != "cuda" or not self._collectives.capturable:
+            return None
+        max_batch_size = self._manifest.limits.max_batch_size
+        return DecodeGraphs(max_batch_size, len(self.cache_config.groups), self._device)
+
+    def _size_host_cache(self, info: DeviceInfo, folder: Path) -> int:
+        weights = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+        pages = memory_profile.host_pages(self.cache_config, self.layout, info, weights)
+        return self._collectives.all_min(pages)
+
+    def _size_gpu_cache(self, info: DeviceInfo, graph_bytes: int) -> tuple[int, int]:
+        """Run the largest step. Returns the cache's pages, and the measured bytes of all else."""
+        config, limits = self.cache_config, self._manifest.limits
+        tokens = min(limits.max_batch_tokens, limits.max_batch_size * limits.max_seq_len)
+        largest = memory_profile.dummy_step(tokens, limits.max_batch_size, config)
+        reserve = graph_bytes + memory_profile.transient_bytes(lambda: self.launch(largest))
+        measured = torch.cuda.memory_reserved(self._device) - self._reserved_before + reserve
+        self._collectives.all_min(0)  # ranks that share the GPU have all loaded and measured
+        fraction = self._manifest.gpu_fraction
+        pages = memory_profile.gpu_pages(config, self.layout, info, fraction, reserve)
+        return self._collectives.all_min(pages), measured
+
+    def _warm_up(self, graphs: DecodeGraphs) -> int:
+        """Returns the memory that they will take: a pool of their own, and each one's output."""
+        pool = memory_profile.transient_bytes(lambda: graphs.warm_up(self._decode))
+        outputs = sum(graphs.sizes) * self._manifest.spec.hidden * self._received.itemsize
+        return pool + outputs + len(graphs.sizes) * len(self.layout.layers) * _GRAPH_BYTES_A_LAYER
+
+    def _run_eagerly(self, step: SchedulerOutput) -> Tensor:
+        rows = step.lengths.cumsum() - step.lengths
         columns = rows, step.lengths, step.tokens[2, rows], step.tokens[1, rows]
         spans = [Span(*span) for span in np.stack(columns, axis=1).tolist()]
         tokens = upload(torch.from_numpy(step.tokens), self._device)
         hidden, _ = self._forward(tokens, int((step.lengths == 1).sum()), spans)
-        if not self.layout.last:
-            return hidden
-        if step.wants_logits:
-            return self._decoder.logits(hidden)
-        if not len(step.sampled):
-            return torch.empty(0, 2)
-        last_rows = upload(torch.from_numpy(ends[step.sampled] - 1), self._device)
-        _, positions, req_indices, _ = tokens[:, last_rows].contiguous()
-        return self._sample(
-            self._decoder.logits(hidden[last_rows]), req_indices, positions, self._requests.sampler
-        )
+        return hidden
 
-    def _decode(self, tokens: Tensor) -> Outputs:
-        """A step of single tokens, with nothing in it that depends on the host."""
+    def _sample_eagerly(
+        self, step: SchedulerOutput, hidden: Tensor, from_graph: Tensor | None
+    ) -> PendingOutput:
+        """A graph knows no mask or bias, so a step that has them draws its tokens again here."""
+        request, sampled, prompt = step.logits_request, None, None
+        if len(step.sampled):
+            last = step.lengths.cumsum()[step.sampled] - 1
+            columns = [last, step.tokens[1, last], step.tokens[2, last]]
+            rows, positions, req_indices = upload_values(columns, np.int32, self._device)
+            if from_graph is not None:
+                self._sampler.retract(from_graph[: len(rows)], req_indices)
+            if request is None:
+                sampled = self._sampler.sample(hidden[rows], req_indices, positions)
+            else:
+                sampled = self._sampler.sample_with(request, hidden[rows], req_indices, positions)
+        if request and request.prompt_rows:
+            prompt = Download(self._sampler.score_prompts(request, hidden))
+        return PendingOutput(None if sampled is None else Download(sampled), prompt)
+
+    def _decode(self, tokens: Tensor) -> DecodeOutput:
+        """A step of decodes, with nothing in it that depends on the host."""
         hidden, metadata = self._forward(tokens, tokens.shape[1], [])
         if not self.layout.last:
-            return hidden, None
-        logits = self._decoder.logits(hidden)
-        return self._sample(
-            logits, metadata.req_indices, metadata.positions, self._requests.sampler
-        ), logits
+            return DecodeOutput(hidden, None)
+        sampled = self._sampler.sample(hidden, metadata.req_indices, metadata.positions)
+        return DecodeOutput(hidden, sampled)
 
     def _forward(
         self, tokens: Tensor, num_decodes: int, spans: list[Span]
     ) -> tuple[Tensor, AttentionMetadata]:
-        ids, metadata = self._requests.place(tokens, num_decodes, spans)
-        hidden = (
-            self._decoder.embed(ids, metadata.positions)
-            if self.layout.first
-            else self._handover[: len(ids)]
-        )
+        ids, metadata = self._requests.prepare_inputs(tokens, num_decodes, spans)
+        if self.layout.first:
+            hidden = self._decoder.embed(ids, metadata.positions)
+        else:
+            hidden = self._received[: len(ids)]
         return self._decoder.run_layers(hidden, metadata), metadata
 
 
@@ -151,24 +189,20 @@ class LocalExecutor:
     """An engine of one rank runs in the caller's process, with no MPI."""
 
     def __init__(self, engine: Path, manifest: Manifest, options: LoadOptions) -> None:
+        device_info = DeviceInfo.take(options.device, rank=0, world=1)
         self._worker = Worker(
-            rank_folder(engine, 0),
-            manifest,
-            0,
-            DeviceInfo.take(options.device, 0, 1),
-            Collectives(),
-            options,
+            rank_folder(engine, 0), manifest, 0, device_info, Collectives(), options
         )
-        self._answers: deque[PendingOutput] = deque()
+        self._outputs: deque[PendingOutput] = deque()
         self.worker_info = self._worker.worker_info
 
     def submit(self, replica: int, step: SchedulerOutput) -> None:
-        answer = self._worker.launch(step)
-        assert answer
-        self._answers.append(answer)
+        output = self._worker.launch(step)
+        assert output
+        self._outputs.append(output)
 
     def collect(self) -> tuple[int, ModelOutput]:
-        return 0, self._answers.popleft().wait()
+        return 0, self._outputs.popleft().wait()
 
     def close(self) -> None:
         vars(self).pop("_worker", None)

@@ -15,8 +15,8 @@ import uvicorn
 import uvloop
 
 from shardwright.engines.folder import read_manifest
+from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.prompts import Prompts
-from shardwright.runtime.step import LoadOptions
 from shardwright.serving.access import KEY_VARIABLE, Access
 from shardwright.serving.app import Api
 from shardwright.serving.engine_client import EngineClient

@@ -1,0 +1,93 @@
+"""The scheduler's side of the KV cache: every group's blocks for each running sequence."""
+
+from itertools import chain, zip_longest
+
+import numpy as np
+
+from shardwright.kernels.operands import PAGE
+from shardwright.runtime.allocators import allocator_for
+from shardwright.runtime.block_pool import NULL_BLOCK, BlockPool
+from shardwright.runtime.cache_config import CacheConfig
+from shardwright.runtime.sequence import Sequence
+
+
+class KVCacheManager:
+    """Steps run in order, so a freed block may go to a later step while this one is in flight."""
+
+    def __init__(self, config: CacheConfig, pages: int) -> None:
+        self._kinds, limits = config.groups, config.limits
+        self._max_chunk = limits.max_batch_tokens
+        groups = len(self._kinds)
+        self._pool = BlockPool(range(groups, pages * groups))  # page 0 is for padding
+        self._allocators = [
+            allocator_for(kind, self._pool, group) for group, kind in enumerate(self._kinds)
+        ]
+        self.block_table = np.zeros(
+            (groups, limits.max_batch_size, limits.sequence_pages), np.int32
+        )
+
+    @property
+    def free_pages(self) -> int:
+        return self._pool.num_free // len(self._kinds)
+
+    def admit(self, sequence: Sequence, req_index: int, spare_pages: int) -> bool:
+        """Start a sequence from its longest cached prefix, if all its known tokens will fit."""
+        known = len(sequence.tokens)
+        block_hashes = sequence.hash_blocks(sequence.reusable_tokens // PAGE)
+        count = self._match_prefix(block_hashes, sequence.reusable_tokens // PAGE)
+        sequence.blocks = [one.acquire_prefix(block_hashes, count) for one in self._allocators]
+        chunk = min(known - count * PAGE, self._max_chunk)
+        needed = sum(
+            kind.max_blocks(known, chunk) - (count - blocks.count(NULL_BLOCK))
+            for kind, blocks in zip(self._kinds, sequence.blocks, strict=True)
+        )
+        if self._pool.num_free < needed + spare_pages * len(self._kinds):
+            self.free(sequence)
+            return False
+        sequence.req_index = req_index
+        sequence.num_cached_blocks = count
+        sequence.num_computed_tokens = sequence.num_allocated_tokens = count * PAGE
+        self.block_table[:, req_index, :count] = sequence.blocks
+        return True
+
+    def allocate(self, sequence: Sequence, stop: int) -> bool:
+        """Blocks for a step up to position `stop`: all of them, or none if there are too few."""
+        missing = [
+            max(allocator.table_length(stop, len(sequence.tokens)) - len(blocks), 0)
+            for allocator, blocks in zip(self._allocators, sequence.blocks, strict=True)
+        ]
+        if sum(missing) > self._pool.num_free:
+            return False
+        for table, blocks, count in zip(self.block_table, sequence.blocks, missing, strict=True):
+            new = [self._pool.allocate() for _ in range(count)]
+            table[sequence.req_index, len(blocks) : len(blocks) + count] = new
+            blocks += new
+        sequence.num_allocated_tokens = PAGE * min(map(len, sequence.blocks))
+        return True
+
+    def commit(self, sequence: Sequence) -> None:
+        """After a step is scheduled: cache its full blocks, and free what no later step reads."""
+        full = min(sequence.num_computed_tokens, len(sequence.tokens)) // PAGE
+        block_hashes = sequence.hash_blocks(full)
+        for group, blocks in enumerate(sequence.blocks):
+            for n in range(sequence.num_cached_blocks, full):
+                if blocks[n] != NULL_BLOCK:
+                    self._pool.cache(blocks[n], (group, block_hashes[n]))
+            self._allocators[group].release(blocks, sequence.num_computed_tokens)
+        sequence.num_cached_blocks = full
+
+    def free(self, sequence: Sequence) -> None:
+        """A prefix is no use without its start, so the last blocks are the first to be evicted."""
+        in_order = chain.from_iterable(zip_longest(*sequence.blocks, fillvalue=NULL_BLOCK))
+        self._pool.free(reversed(list(in_order)))
+        sequence.blocks = []
+
+    def _match_prefix(self, block_hashes: list[bytes], limit: int) -> int:
+        """The most blocks that every group can skip. One group's miss moves another's window."""
+        while True:
+            count = limit
+            for allocator in self._allocators:
+                count = allocator.match_prefix(block_hashes, count)
+            if count == limit or len(self._allocators) == 1:
+                return count
+            limit = count
