@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwright.pipelines.hosts import LOCKS, Host
+from shardwright.pipelines.hosts import Host
 from shardwright.pipelines.launchers import LOCAL_HOST, Launcher
 from shardwright.system import cleanup, files, mpi, resources
 from shardwright.system.errors import ShardwrightError, describe
@@ -16,6 +16,7 @@ from shardwright.system.processes import SupervisedProcess, python_command
 
 _TIMEOUT_SECONDS = 120  # MPICH's launcher waits for ever for a host that it cannot reach
 _POLL_SECONDS = 0.02
+_STORE_FOLDER = ".probes"
 _ERROR_FILE = "error.json"
 
 
@@ -40,7 +41,7 @@ def probe_hosts(launcher: Launcher, store: Path, budget: int) -> list[Host]:
         f"Check that the launcher reaches {', '.join(slots)} with no password, and that each "
         f"has {sys.executable} and this working folder."
     )
-    with cleanup.private_folder(store / LOCKS) as folder:
+    with cleanup.private_folder(store / _STORE_FOLDER) as folder:
         reports = _run(launcher, dict.fromkeys(slots, 1), folder, remedy)
     hosts = []
     for name, report in zip(slots, reports, strict=True):

@@ -94,7 +94,8 @@ class Cluster(contextlib.ExitStack):
             subprocess.run(self.on(name, "sh", "-c", script), check=True)
         wait_until(lambda: all(map(self._has_carrier, ADDRESSES)))
         ssh = str(self.folder / "ssh")
-        self.environment |= {"HYDRA_LAUNCHER_EXEC": ssh, "OMPI_MCA_plm_rsh_agent": ssh}
+        agents = ("HYDRA_LAUNCHER_EXEC", "OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")
+        self.environment |= dict.fromkeys(agents, ssh)
 
     def start_slurm(self):
         (self.folder / "slurm.conf").write_text(_SLURM.format(folder=self.folder))

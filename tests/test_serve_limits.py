@@ -1,0 +1,25 @@
+"""`shardwright serve` with other limits than the engine was built with."""
+
+import subprocess
+
+from test_serving import serve_command, serving
+
+
+def test_the_load_flags_set_the_servers_capacity_and_context(shop, llama):
+    engine = shop.build("limits.max_seq_len=32").engine
+    flags = ("--max-seq-len", "100", "--max-batch-size", "3", "--dp", "2", "--max-queue", "1")
+    with serving(engine, *flags, "--kv-dtype", "int8") as server:
+        assert server.ask("/health")[1]["capacity"] == 3 * 2 + 1
+        assert server.client.models.retrieve("model").max_model_len == 100
+        # Integers past 64 bits cross both sockets: to the engine's process, and to its ranks.
+        body = {"prompt": [1] * 90, "ignore_eos": True, "max_tokens": 10, "seed": 10**30}
+        status, reply = server.ask("/v1/completions", body)
+        assert (status, reply["usage"]["total_tokens"]) == (200, 100)
+        assert server.ask("/v1/completions", {"prompt": [1] * 100})[0] == 400
+
+
+def test_a_limit_that_makes_no_sense_is_refused_in_one_line(shop, llama):
+    command = serve_command(shop.build().engine, "--port", "0", "--max-batch-size", "0")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1), done.stderr
+    assert "max_batch_size" in done.stderr
