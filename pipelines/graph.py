@@ -17,6 +17,7 @@ class Stage:
     files: tuple[str, ...] = ()
     ranks: int | None = None
     version: int | None = None
+    """Stands in for the digests of its source file and of the modules that it imports."""
     survey: str | None = None
 
 
@@ -33,7 +34,7 @@ class Survey:
     skip: str | None = None
     """The reason not to run."""
     alone: bool = False
-    """It takes timings: no other stage of a run on this store may run on its host meanwhile."""
+    """For a stage that takes timings: no other stage on this store may share its host."""
 
 
 def parse_stages(declared: Mapping[str, Mapping[str, Any] | None]) -> dict[str, Stage]:

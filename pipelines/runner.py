@@ -26,7 +26,7 @@ from shardwright.system.redaction import Secrets
 
 log = logging.getLogger(__name__)
 
-_TRIAL_BYTES = 112_000_000  # two small MPI ranks. With less, stages run their ranks in turn.
+_TRIAL_JOB_BYTES = 112_000_000  # two small MPI ranks. With less, stages run their ranks in turn.
 
 
 @dataclass(eq=False)
@@ -82,8 +82,8 @@ class Runner:
 
     def prove_launcher(self) -> None:
         """Refuse now if a rank stage could not start the processes that it will want."""
-        alone = self.launcher.most_at_once() == 1 or self.memory < _TRIAL_BYTES
-        if not (self._other_hosts() or alone):
+        serial = self.launcher.most_at_once() == 1 or self.memory < _TRIAL_JOB_BYTES
+        if not (self._other_hosts() or serial):
             self.prove_local_mpi()
 
     def prove_local_mpi(self) -> None:
@@ -108,11 +108,11 @@ class Runner:
             entry.status = "skipped"
             entry.reason = survey.skip
             return
-        # Read now, as they may have been edited while earlier stages ran.
+        # Digest them only now: they may have been edited while earlier stages ran.
         contents = _file_digests(stage)
-        own_key = self._own_key(stage)
+        own_key = [self._own_key(stage), list(contents.values())]
         key = files.value_digest(
-            [own_key, list(contents.values()), self._digests(stage), survey.identity, survey.ranks]
+            [own_key, self._input_digests(stage), survey.identity, survey.ranks]
         )
         directory = ArtifactDir.of(self.store, stage.name, key)
         if not directory.path.exists():
@@ -166,9 +166,9 @@ class Runner:
         try:
             function = targets.load(stage.survey, self.search)
             survey: Survey = function(self._inputs(stage), self.memory, **stage.settings)
-        except (ShardwrightError, OSError):
-            raise
-        except Exception as error:  # its message may quote a secret of the settings
+        except (ShardwrightError, OSError) as error:  # a message may quote a secret of the settings
+            raise ShardwrightError(self.secrets.redact(describe(error))) from None
+        except Exception as error:
             with self._log_of(stage).open("a") as stage_log:
                 stage_log.write(self.secrets.redact(traceback.format_exc()))
             raise self._failure(stage, self.secrets.redact(describe(error))) from None
@@ -196,7 +196,7 @@ class Runner:
         watched = {path: stamp for result in finished for path, stamp in result.watched.items()}
         summary = {"ranks": metrics} if ranks else metrics[0]
         imported = dependencies.all_imports(staging)
-        artifact = directory.commit(summary, watched, self._digests(stage), imported)
+        artifact = directory.commit(summary, watched, self._input_digests(stage), imported)
         entry.status = "ran"
         return artifact
 
@@ -260,7 +260,7 @@ class Runner:
     def _failure(self, stage: Stage, cause: str) -> ShardwrightError:
         return ShardwrightError(f"{stage.name} failed: {cause}\nLog: {self._log_of(stage)}")
 
-    def _digests(self, stage: Stage) -> dict[str, str]:
+    def _input_digests(self, stage: Stage) -> dict[str, str]:
         return {need: self.artifacts[need].digest for need in stage.needs}
 
     def _inputs(self, stage: Stage) -> dict[str, Artifact]:

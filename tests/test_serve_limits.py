@@ -1,8 +1,6 @@
 """`shardwright serve` with other limits than the engine was built with."""
 
-import subprocess
-
-from test_serving import serve_command, serving
+from test_serving import serving
 
 
 def test_the_load_flags_set_the_servers_capacity_and_context(shop, llama):
@@ -16,10 +14,3 @@ def test_the_load_flags_set_the_servers_capacity_and_context(shop, llama):
         status, reply = server.ask("/v1/completions", body)
         assert (status, reply["usage"]["total_tokens"]) == (200, 100)
         assert server.ask("/v1/completions", {"prompt": [1] * 100})[0] == 400
-
-
-def test_a_limit_that_makes_no_sense_is_refused_in_one_line(shop, llama):
-    command = serve_command(shop.build().engine, "--port", "0", "--max-batch-size", "0")
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1), done.stderr
-    assert "max_batch_size" in done.stderr

@@ -1,4 +1,4 @@
-"""How long work tells its caller how far it has come."""
+"""The callbacks through which long work reports its progress."""
 
 from collections.abc import Callable
 
@@ -6,4 +6,4 @@ Advance = Callable[[float], None]
 """Takes the units of work just done."""
 
 Progress = Callable[[float], Advance]
-"""Takes the units of work ahead."""
+"""Takes the total units of work, and returns the function that reports them."""
