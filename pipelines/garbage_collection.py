@@ -11,22 +11,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from shardwright.pipelines.store import MANIFEST, Artifact, Slot
+from shardwright.pipelines.store import MANIFEST, SHARED, Artifact, ArtifactDir, Pins
 from shardwright.system import files, locks
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.progress import Advance
 
-State = Literal["running", "engine", "unused", "unfinished", "stale", "damaged", "foreign"]
+State = Literal["running", "published", "unfinished", "unused", "stale", "damaged", "foreign"]
 
 _KEY = "[0-9a-f]{32}"
-_DRAFT_PARTS = {"files", "journal", "scratch", "writers.lock"}
+_STAGING_PARTS = {"files", "journal", "scratch", "writers.lock"}
 
 
 @dataclass
-class Entry:
-    """An artifact, or the draft of one."""
+class StoreItem:
+    """An artifact, the staging folder of one, or a file of a shared cache."""
 
-    slot: Slot
+    kind: Literal["artifact", "staging", "cache"]
     path: Path
     contents: dict[str, os.stat_result]
     state: State
@@ -35,11 +35,12 @@ class Entry:
 
     @property
     def stage(self) -> str:
+        """For a cache's file, the name of the cache."""
         return self.path.parent.name
 
     @property
-    def is_draft(self) -> bool:
-        return self.path != self.slot.path
+    def directory(self) -> ArtifactDir:
+        return ArtifactDir(self.path.with_suffix(""))
 
     @cached_property
     def identity(self) -> tuple[str, str | None]:
@@ -54,99 +55,119 @@ class Entry:
         return sum(status.st_size for status in self.contents.values())
 
 
-def entries(store: Path, weights_stage: str) -> list[Entry]:
-    """Everything of ours in a store. What follows from `weights_stage` goes with its engine."""
+def scan(store: Path, cache_writer: str) -> list[StoreItem]:
+    """Everything of ours in a store. The stage `cache_writer` resumes from the shared caches."""
     folders = [path for path in _named(store, rf"{_KEY}(\.draft)?") if path.is_dir()]
-    found = [entry for entry in map(_entry, folders) if entry]
-    for entry in _behind_engines(found, weights_stage):
-        if entry.state in ("unused", "stale"):
-            entry.state = "engine"
-    for entry in found:
-        if entry.state != "foreign" and not all(map(locks.clear, _locks(entry.slot))):
-            entry.state = "running"
-    return found
+    items = [item for item in map(_read_folder, folders) if item]
+    for item in _behind_outputs(items):
+        if item.state in ("unused", "stale"):
+            item.state = "published"
+    pinned = Pins.directories(store)
+    for item in items:
+        if item.state != "foreign" and not all(map(locks.clear, _locks(item))):
+            item.state = "running"
+        elif item.state in ("unused", "stale") and item.directory in pinned:
+            item.state = "unfinished"
+    writers = {
+        item.state for item in items if item.kind == "staging" and item.stage == cache_writer
+    }
+    state: State = "running" if "running" in writers else "unfinished" if writers else "unused"
+    for path in _named(store / SHARED, rf"{_KEY}\.(?!lock$)\w+"):
+        with contextlib.suppress(FileNotFoundError):
+            if path.is_file():
+                items.append(StoreItem("cache", path, {path.name: path.stat()}, state))
+    return items
 
 
-def unfinished_bytes(store: Path) -> int:
-    """What the drafts hold, which other runs may be changing."""
-    drafts = _named(store, rf"{_KEY}\.draft")
-    return sum(one.st_size for draft in drafts for one in _contents(draft / "files").values())
-
-
-def verify(entry: Entry, advance: Advance) -> str | None:
+def verify(item: StoreItem, advance: Advance) -> str | None:
     """Read every byte of an artifact, and say what is wrong with it."""
-    if entry.artifact is None:
-        return entry.problem
-    with locks.held(entry.slot.users, "waiting for prune", shared=True):
-        if not entry.path.exists():
+    if item.artifact is None:
+        return item.problem
+    with locks.held(item.directory.users, "waiting for prune", shared=True):
+        if not item.path.exists():
             return None
         try:
-            records = entry.slot.read().manifest.files
+            records = item.directory.read().manifest.files
         except ShardwrightError as error:
             return str(error)
-        problems = [
-            _verify_file(entry.path / name, kept, advance) for name, kept in records.items()
-        ]
+        problems = [_verify_file(item.path / name, kept, advance) for name, kept in records.items()]
     return " ".join(filter(None, problems)) or None
 
 
-def remove(entry: Entry) -> bool:
-    """Delete an entry, unless a run has begun to use it.
+def remove(item: StoreItem) -> bool:
+    """Delete an item, unless a run has begun to use it.
 
     The manifest goes last, so that what a kill leaves is still known as ours.
     """
-    with contextlib.ExitStack() as held:
-        if not all(held.enter_context(locks.attempt(lock)) for lock in _locks(entry.slot)):
+    with _unless_in_use(item) as idle:
+        if not idle:
             return False
-        if entry.is_draft:
-            entry.slot.staging.discard()
-        elif entry.path.exists():
-            for name in entry.contents.keys() - {MANIFEST}:
-                (entry.path / name).unlink(missing_ok=True)
-            shutil.rmtree(entry.path)
-    return not entry.path.exists()
+        if item.kind == "cache":
+            item.path.unlink(missing_ok=True)
+        elif item.kind == "staging":
+            item.directory.staging.discard()
+        elif item.path.exists():
+            for name in item.contents.keys() - {MANIFEST}:
+                (item.path / name).unlink(missing_ok=True)
+            shutil.rmtree(item.path)
+    return not item.path.exists()
 
 
-def freed_bytes(removed: Sequence[Entry]) -> int:
+def trim(item: StoreItem) -> None:
+    """Delete the half-written files of a staging folder, and keep the finished ones."""
+    with _unless_in_use(item) as idle:
+        if idle and item.path.exists():
+            item.directory.staging.tidy()
+
+
+def freed_bytes(removed: Sequence[StoreItem]) -> int:
     """A file frees its space only when its last link goes."""
-    statuses = [status for entry in removed for status in entry.contents.values()]
+    statuses = [status for item in removed for status in item.contents.values()]
     links = Counter(status.st_ino for status in statuses)
     last = {one.st_ino: one.st_size for one in statuses if links[one.st_ino] >= one.st_nlink}
     return sum(last.values())
 
 
-def clear_locks(store: Path) -> None:
-    """Delete the lock files of dead runs."""
-    for path in _named(store, rf"{_KEY}\.(lock|use|gate|census)"):
-        with contextlib.suppress(FileNotFoundError):
-            if path.is_file() and not path.stat().st_size:
-                locks.clear(path)
+def clear_leftovers(store: Path) -> None:
+    """Delete the lock files of dead runs, and the pins of what is gone."""
+    for root in (store, store / SHARED):
+        for path in _named(root, rf"{_KEY}\.(lock|use|gate|census)"):
+            with contextlib.suppress(FileNotFoundError):
+                if path.is_file() and not path.stat().st_size:
+                    locks.clear(path)
+    Pins.drop_dangling(store)
 
 
-def _named(store: Path, pattern: str) -> Iterator[Path]:
-    """The paths STORE/STAGE/NAME whose name fits. Links are never followed."""
-    for folder in sorted(store.glob("*")):
+def _named(root: Path, pattern: str) -> Iterator[Path]:
+    """The paths ROOT/FOLDER/NAME whose name fits. Links are never followed."""
+    for folder in sorted(root.glob("*")):
         if folder.is_dir() and not folder.is_symlink() and os.access(folder, os.R_OK | os.X_OK):
             paths = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
             yield from (path for path in paths if not path.is_symlink())
 
 
-def _locks(slot: Slot) -> tuple[Path, ...]:
-    return slot.users, slot.maker
+def _locks(item: StoreItem) -> tuple[Path, ...]:
+    return item.directory.users, item.directory.maker
 
 
-def _entry(path: Path) -> Entry | None:
-    slot, contents = Slot(path.with_suffix("")), _contents(path)
-    if path != slot.path:
-        ours = {Path(name).parts[0] for name in contents} <= _DRAFT_PARTS
-        return Entry(slot, path, contents, "unfinished") if ours else None
+@contextlib.contextmanager
+def _unless_in_use(item: StoreItem) -> Iterator[bool]:
+    with contextlib.ExitStack() as held:
+        yield all(held.enter_context(locks.attempt(lock)) for lock in _locks(item))
+
+
+def _read_folder(path: Path) -> StoreItem | None:
+    contents = files.statuses_under(path)
+    if path.suffix:
+        is_ours = {Path(name).parts[0] for name in contents} <= _STAGING_PARTS
+        return StoreItem("staging", path, contents, "unfinished") if is_ours else None
     if MANIFEST not in contents:
         return None
     try:
-        artifact = slot.read()
+        artifact = ArtifactDir(path).read()
     except ShardwrightError as error:
-        return Entry(slot, path, contents, "damaged", problem=str(error))
-    return Entry(slot, path, contents, _state(artifact, contents), artifact)
+        return StoreItem("artifact", path, contents, "damaged", problem=str(error))
+    return StoreItem("artifact", path, contents, _state(artifact, contents), artifact)
 
 
 def _state(artifact: Artifact, contents: Mapping[str, os.stat_result]) -> State:
@@ -158,30 +179,25 @@ def _state(artifact: Artifact, contents: Mapping[str, os.stat_result]) -> State:
     return "damaged"
 
 
-def _contents(folder: Path) -> dict[str, os.stat_result]:
-    contents = {}
-    for parent, _, names in os.walk(folder):
-        for path in (Path(parent, name) for name in names):
-            with contextlib.suppress(FileNotFoundError):
-                contents[path.relative_to(folder).as_posix()] = path.lstat()
-    return contents
+def _behind_outputs(items: Sequence[StoreItem]) -> list[StoreItem]:
+    """The artifacts that an output links to, those that were made from them, and all their inputs.
 
-
-def _behind_engines(found: Sequence[Entry], weights_stage: str) -> list[Entry]:
-    """An engine shows as hard links from outside the store, wherever it has been moved."""
-    links = Counter(status.st_ino for entry in found for status in entry.contents.values())
+    An output shows as hard links from outside the store, wherever it has been moved.
+    """
+    links = Counter(status.st_ino for item in items for status in item.contents.values())
     linked = [
-        entry
-        for entry in found
-        if any(status.st_nlink > links[status.st_ino] for status in entry.contents.values())
+        item
+        for item in items
+        if any(status.st_nlink > links[status.st_ino] for status in item.contents.values())
     ]
-    weights = {entry.identity for entry in linked if entry.stage == weights_stage}
-    kept = {entry.path: entry for entry in linked}
-    kept |= {entry.path: entry for entry in found if entry.inputs & weights}
+    # Only the last of a chain counts: much that was made from an early one is in no output.
+    last = {item.identity for item in linked}.difference(*(item.inputs for item in linked))
+    kept = {item.path: item for item in linked}
+    kept |= {item.path: item for item in items if item.inputs & last}
     newest = list(kept.values())
-    while needed := {identity for entry in newest for identity in entry.inputs}:
-        newest = [entry for entry in found if entry.identity in needed and entry.path not in kept]
-        kept |= {entry.path: entry for entry in newest}
+    while needed := {identity for item in newest for identity in item.inputs}:
+        newest = [item for item in items if item.identity in needed and item.path not in kept]
+        kept |= {item.path: item for item in newest}
     return list(kept.values())
 
 
@@ -191,6 +207,6 @@ def _verify_file(path: Path, record: files.FileRecord, advance: Advance) -> str 
         return f"{path} is missing."
     if files.file_digest(path) == record.digest:
         return None
-    # Runs and engines trust a file whose size and time are as recorded. Now they will read it.
+    # Readers trust a file whose size and mtime are as recorded. Now they will read it.
     os.utime(path)
     return f"{path} is damaged."

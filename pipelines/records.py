@@ -1,19 +1,13 @@
 """The record of a run: its `result.json`."""
 
-import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
-
 from shardwright.system import files
+from shardwright.system.redaction import Secrets
 
 RESULT = "result.json"
-
-_SECRET_NAME = re.compile(r"(TOKEN|KEY|PASS|AUTH)$|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
-_SHORTEST_SECRET = 12
 
 
 @dataclass
@@ -46,24 +40,15 @@ class Origin:
     job: int | None = None
 
 
-@dataclass(frozen=True)
-class Source:
-    name: str
-    revision: str
-
-
 @dataclass
 class RunRecord:
     format: Literal[1] = 1
     status: Literal["ok", "failed", "running"] = "running"
     error: str | None = None
-    engine: Path | None = None
-    export: Path | None = None
     stages: dict[str, StageRecord] = field(default_factory=dict)
     started: str | None = None
     origin: Origin = field(default_factory=Origin)
     config: dict[str, Any] = field(default_factory=dict)
-    source: Source | None = None
     seeds: dict[str, int] = field(default_factory=dict)
     memory_budget_bytes: int | None = None
     hardware: dict[str, str] = field(default_factory=dict)
@@ -71,27 +56,9 @@ class RunRecord:
     packages: dict[str, str] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
     """The digests of the stages' `files`, by STAGE/NAME."""
-    weights: dict[str, str] = field(default_factory=dict)
-    """The digests of the tensor files that the stages wrote, by STAGE/NAME."""
 
-    def save(self, folder: Path) -> None:
-        """A key from the environment is written as its name, wherever it has got to."""
-        text = msgspec.json.encode(self, enc_hook=str)
-        for name, value in os.environ.items():
-            if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name) and value.isprintable():
-                text = _replace_in_strings(text, value, f"${{oc.env:{name}}}")
-        files.write_json(folder / RESULT, msgspec.Raw(text))
+    def save(self, folder: Path, secrets: Secrets) -> None:
+        files.write_json(folder / RESULT, secrets.redact(files.json_values(self)))
 
     def metrics(self, stage: str) -> dict[str, Any]:
         return self.stages[stage].metrics if stage in self.stages else {}
-
-
-def _replace_in_strings(text: bytes, old: str, new: str) -> bytes:
-    """In the values of some JSON. Its keys and its numbers stay as they are."""
-
-    def replace(found: re.Match[bytes]) -> bytes:
-        value: str = msgspec.json.decode(found[1])
-        return found[0] if found[2] else msgspec.json.encode(value.replace(old, new))
-
-    held = msgspec.json.encode(old)[1:-1] in text
-    return re.sub(rb'("(?:[^"\\]|\\.)*")(:?)', replace, text) if held else text

@@ -76,7 +76,7 @@ class Runner:
             finally:
                 entry.seconds = round(time.perf_counter() - started, 3)
                 log.info("%s: %s in %.2f s", name, entry.status, entry.seconds)
-            self.record.save(self.folder)
+            self.record.save(self.folder, self.secrets)
         for lock in (self.store / hosts.LOCKS).glob("*"):
             locks.clear(lock)
 

@@ -1,17 +1,23 @@
 """The store: artifacts by stage and key, each written aside and renamed into place."""
 
+import contextlib
+import errno
+import os
 import shutil
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from shardwright.pipelines.staging import StagingDir
-from shardwright.system import files, locks
-from shardwright.system.errors import ShardwrightError
+from shardwright.system import files, locks, renaming
+from shardwright.system.errors import ShardwrightError, describe
 from shardwright.system.files import FileRecord
 
 MANIFEST = "artifact.json"
+SHARED = "shared"
+"""The store's folder of caches that belong to no one artifact, as SHARED/CACHE/KEY.KIND."""
 PINS = ".pins"
 """The store's folder of the pins of unfinished runs."""
 
@@ -45,6 +51,15 @@ class Artifact:
         contents = {name: record.digest for name, record in self.manifest.files.items()}
         return files.value_digest([contents, self.metrics])
 
+    def damaged(self) -> str | None:
+        """A file that is not as it was written. The manifest's mtime is that of the last check."""
+        checked_ns = (self.path / MANIFEST).stat().st_mtime_ns
+        return files.damaged(self.path, self.manifest.files, checked_ns)
+
+    def mark_checked(self) -> None:
+        with contextlib.suppress(OSError):  # then the next check only takes longer
+            os.utime(self.path / MANIFEST)
+
     def changed_source(self) -> str | None:
         """A watched file that is no longer what it was when the artifact was made."""
         watched = self.manifest.watched.items()
@@ -67,7 +82,7 @@ class ArtifactDir:
 
     @property
     def users(self) -> Path:
-        """The lock that every run shares for as long as it may read this slot."""
+        """The lock that every run shares for as long as it may read this artifact."""
         return self.path.with_suffix(".use")
 
     @property
@@ -86,10 +101,12 @@ class ArtifactDir:
         """The artifact, if it is there, undamaged and not stale."""
         try:
             artifact = self.read()
-            unsound = files.damaged(self.path, artifact.manifest.files) or artifact.changed_source()
+            if artifact.changed_source() or artifact.damaged():
+                return None
         except (ShardwrightError, FileNotFoundError):  # another run may be replacing it
             return None
-        return None if unsound else artifact
+        artifact.mark_checked()
+        return artifact
 
     def commit(
         self,
@@ -103,7 +120,7 @@ class ArtifactDir:
         files.write_manifest(draft.files / MANIFEST, manifest)
         for folder in {(draft.files / name).parent for name in [*manifest.files, MANIFEST]}:
             files.flush(folder)
-        files.replace_folder(draft.files, self.path, trash=draft.scratch / "replaced")
+        renaming.replace_folder(draft.files, self.path, aside=draft.scratch / "replaced")
         shutil.rmtree(draft.path)
         return Artifact(self.path, manifest)
 
@@ -131,15 +148,54 @@ class Pins:
         stage, key = directory.path.parent.name, directory.path.name
         pin = self._folder / f"{self._pipeline}.{stage}.{key}"
         self._folder.mkdir(exist_ok=True)
-        pin.touch()
+        if not pin.exists():
+            pin.touch()
         self._pins.append(pin)
 
     def release(self) -> None:
         for pin in self._pins:
             pin.unlink(missing_ok=True)
 
+    def staged_bytes(self) -> int:
+        """What earlier attempts at this pipeline have written of its unfinished stages."""
+        pinned = _pinned(self._folder, self._pipeline).values()
+        staged = (files.statuses_under(directory.staging.files) for directory in pinned)
+        return sum(status.st_size for statuses in staged for status in statuses.values())
 
-Slot = ArtifactDir
+    @staticmethod
+    def directories(store: Path) -> set[ArtifactDir]:
+        return set(_pinned(store / PINS).values())
+
+    @staticmethod
+    def drop_dangling(store: Path) -> None:
+        for pin, directory in _pinned(store / PINS).items():
+            if not any(map(Path.exists, (directory.path, directory.staging.path, directory.users))):
+                pin.unlink(missing_ok=True)
+
+
+def _pinned(folder: Path, pipeline: str = "[0-9a-f]" * 32) -> dict[Path, ArtifactDir]:
+    """What each pin of one pipeline, or of any, stands for."""
+    parts = {pin: pin.name.split(".") for pin in folder.glob(f"{pipeline}.*.*")}
+    return {pin: ArtifactDir.of(folder.parent, part[1], part[2]) for pin, part in parts.items()}
+
+
+@contextlib.contextmanager
+def explaining_permissions(store: Path) -> Iterator[None]:
+    """Add the remedy when a store cannot be used, which is usually because it is another user's."""
+    try:
+        if store.is_dir():
+            next(store.iterdir(), None)  # glob would take an unreadable store for an empty one
+        yield
+    except OSError as error:
+        path = Path(str(error.filename))
+        is_denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+        if not (is_denied and (path.is_relative_to(store) or store.is_relative_to(path))):
+            raise
+        raise ShardwrightError(
+            f"{describe(error)} Use a store of your own, with store=DIR or SHARDWRIGHT_STORE. To "
+            f"share {store}, its owner gives it to a common group with `chgrp -R` and `chmod -R "
+            "g+rwXs`, and every user builds with `umask 002`."
+        ) from None
 
 
 def locked(path: Path, what: str) -> AbstractContextManager[None]:

@@ -19,7 +19,7 @@ from shardwright.cli import recipes
 from shardwright.engines.folder import open_manifest
 from shardwright.models.config import Corrections
 from shardwright.models.layout import Parallel, rank_layouts
-from shardwright.pipelines.store import Slot
+from shardwright.pipelines.store import ArtifactDir
 from shardwright.planning import plan
 from shardwright.system import files
 from shardwright.tokenization import conversion
@@ -121,8 +121,8 @@ def engine(path):
 
 
 def artifact(path):
-    Slot(path.parent).read()
-    return Slot(path.parent).find()
+    ArtifactDir(path.parent).read()
+    return ArtifactDir(path.parent).find()
 
 
 def recipe(path):
@@ -151,7 +151,7 @@ def torment(read, path, examples):
             assert "MemoryError" not in str(error)
             refusals.append(error)
         else:
-            assert not (sealed and b'"checksum"' in data) or result in (intact, None)
+            assert not sealed or result in (intact, None)
 
     try:
         is_read_or_refused()
@@ -161,7 +161,7 @@ def torment(read, path, examples):
 
 
 if __name__ == "__main__":
-    RECIPE = recipes.compose(["device=cpu"])
+    RECIPE = recipes.load(["device=cpu"]).as_dict()
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     for name in sys.argv[3:]:
         torment(globals()[sys.argv[1]], Path(name), int(sys.argv[2]))

@@ -73,11 +73,8 @@ def test_configs(tmp_path):
 
 def test_manifests(shop, llama):
     shard = shop.build("parallel.tp=2").stages["shard"].artifact / "artifact.json"
-    first = shop.build("output=first").engine / "engine.json"
     (download,) = Path().glob("store/download/*/artifact.json")
-    for path in (first, download):  # as the first release wrote them
-        tiny.edit_json(path, drop=["checksum", "inputs"])
-    torment("engine", Path("engine/engine.json"), first)
+    torment("engine", Path("engine/engine.json"))
     torment("artifact", shard, download)
 
 
@@ -93,6 +90,9 @@ def test_an_edited_manifest_is_refused_by_name(shop, llama):
     assert open_manifest(manifest.parent).spec.rope.rope_theta == 10000
     manifest.write_text(text.replace("10000.0", "10001.0"))
     with pytest.raises(ShardwrightError, match=r"engine\.json has been altered"):
+        open_manifest(manifest.parent)
+    tiny.edit_json(manifest, drop=["checksum"])
+    with pytest.raises(ShardwrightError, match="its checksum is missing"):
         open_manifest(manifest.parent)
 
 

@@ -10,10 +10,8 @@ from pathlib import Path
 import chores
 import pytest
 from cluster import OPEN_MPI, needs_open_mpi
-from hydra.utils import instantiate
 
 from shardwright.cli import doctor, preflight, probes, recipes
-from shardwright.cli.job import chosen_stages
 from shardwright.pipelines.launchers import Mpi
 from shardwright.pipelines.records import RunRecord
 from shardwright.pipelines.runner import Runner
@@ -125,8 +123,8 @@ def test_mpi_ranks_take_odd_paths_as_typed(real, llama):
 )
 def test_a_run_proves_mpi_only_if_it_will_need_it_later(real, monkeypatch, words, refused):
     monkeypatch.setenv("SHARDWRIGHT_MPIEXEC", "absent")
-    recipe = recipes.compose(["model.source=.", *words.split()])
-    stages, launcher = chosen_stages(recipe), instantiate(recipe["launcher"])
+    recipe = recipes.load(["model.source=.", *words.split()])
+    stages, launcher = recipe.chosen_stages(), recipe.launcher.create()
     runner = Runner(stages, real.folder, real.folder, RunRecord(), launcher, 1 << 30)
     try:
         preflight.check_ranks(recipe, list(stages), runner)

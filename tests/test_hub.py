@@ -3,6 +3,9 @@
 import hashlib
 import json
 import os
+import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -70,6 +73,7 @@ def hub(real, llama):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "NO_PROXY": "127.0.0.1",
         }
+        server.environment = environment
         server.run = lambda *words, until="convert", **more: real.command(
             *words, f"until={until}", env=environment | more
         )
@@ -99,6 +103,35 @@ def test_one_format_resumed_pinned_and_offline(hub, real):
     hub.commit = "b" * 40
     assert download_status() == "ran"
     assert real.last_result()["stages"]["download"]["metrics"]["revision"] == hub.commit
+
+
+def test_an_offline_cache_that_later_gains_a_file(hub, real):
+    def offline_stages():
+        done = hub.run("model.source=owner/tiny", until="download", HF_HUB_OFFLINE="1")
+        assert done.returncode == 0, done.stderr
+        return real.last_result()["stages"]["download"]
+
+    assert hub.run("model.source=owner/tiny", until="download").returncode == 0
+    (tokenizer,) = Path("hf").rglob("snapshots/*/tokenizer.json")
+    shutil.rmtree("store")
+    tokenizer.rename("aside")
+    without = offline_stages()
+    Path("aside").rename(tokenizer)
+    later = offline_stages()
+    assert (later["status"], later["digest"] != without["digest"]) == ("ran", True)
+
+
+def test_the_download_counts_only_what_is_not_cached(hub):
+    code = "from shardwright.checkpoints import source as s\n"
+    code += "print(s.bytes_to_download('owner/tiny', None))\n"
+    code += "s.fetch('owner/tiny', None, None)\n"
+    code += "print(s.bytes_to_download('owner/tiny', None))"
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=hub.environment, capture_output=True, text=True
+    )
+    weights_and_tokenizer = set(hub.fetched) - {"config.json"}
+    size = sum(len(hub.files[name]) for name in weights_and_tokenizer)
+    assert done.stdout.split() == [str(size), "0"], done.stderr
 
 
 @pytest.mark.parametrize(

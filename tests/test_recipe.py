@@ -5,11 +5,13 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from hydra.core.config_store import ConfigStore
 
 from shardwright import ShardwrightError
 from shardwright.cli import recipes, summary
 from shardwright.engines.recipe import Recipe
-from shardwright.pipelines.records import RunRecord, StageRecord
+from shardwright.pipelines.records import StageRecord
+from shardwright.reporting.record import BuildRecord
 
 
 def test_the_published_schema_is_that_of_the_structs():
@@ -60,11 +62,35 @@ def test_a_mistake_names_the_right_remedy(word, message):
     assert message in str(refusal.value)
 
 
+def test_a_home_folder_in_every_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("MY_STORE", "~/store")
+    (path := tmp_path / "recipe.yaml").write_text(
+        "validate: {text: ~/text}\nstore: ${oc.env:MY_STORE}\nhydra: {run: {dir: ~/run}}\n"
+        "pipeline: {stages: {mine: {_target_: a.b, files: [~/file]}}}"
+    )
+    typed = ["model.source=~/m", "quantize.calibration=~/c", "launcher.hostfile=~/h", "output=~/o"]
+    recipe = recipes.load([str(path), *typed])
+    assert "~" not in json.dumps(recipe.as_dict())
+    stages = recipe.chosen_stages()
+    assert stages["download"].settings["source"] == f"{tmp_path}/m"
+    assert stages["validate"].files == (f"{tmp_path}/text",)
+    assert recipe.store_path == tmp_path / "store"
+    assert ConfigStore.instance().load("_recipe_.yaml").node.hydra.run.dir == f"{tmp_path}/run"
+
+
+def test_a_users_function_does_not_inherit_a_built_in_version():
+    mine = "pipeline.stages.validate._target_=mine.check"
+    assert recipes.load([mine]).chosen_stages()["validate"].version is None
+    chosen = recipes.load([mine, "pipeline.stages.validate.version=70"]).chosen_stages()
+    assert (chosen["validate"].version, chosen["shard"].version is None) == (70, False)
+
+
 def test_the_summary_prints_every_note(capsys):
     stages = {
         "convert": StageRecord("cached", metrics={"notes": ["One.", "Two."]}),
         "build": StageRecord("ran", metrics={"ranks": [{"notes": ["Three."]}] * 2}),
     }
-    summary.print_run(RunRecord(stages=stages), Path())
+    summary.print_run(BuildRecord(stages=stages), Path())
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [line[1] for line in lines if line[:1] == ["note"]] == ["One.", "Two.", "Three."]

@@ -1,6 +1,5 @@
 """What a run keeps, how it is repeated, and sweeps whose jobs run elsewhere."""
 
-import json
 import os
 import re
 import shutil
@@ -14,8 +13,8 @@ from harness import weights_of
 
 from shardwright import ShardwrightError
 from shardwright.cli import replay, report, rerun, run
-from shardwright.pipelines.records import Source
 from shardwright.reporting import runs
+from shardwright.reporting.record import ModelRevision
 
 BUILD = ["model.source=model", "until=build", "store=store", "launcher=serial", "output=engine"]
 SECRET = 'hf_not"a_real_token_0123'
@@ -59,7 +58,7 @@ def test_the_record(cli, shop):
     assert cli(run, *BUILD, "quantize=int8", "memory.host=2GB", "hydra.run.dir=first")[0] == 0
     record = record_in("first")
     assert record.config["quantize"]["method"] == record.origin.choices["quantize"] == "int8"
-    assert record.source == Source(
+    assert record.source == ModelRevision(
         str(shop.folder / "model"), record.metrics("download")["revision"]
     )
     assert record.memory_budget_bytes == 2_000_000_000
@@ -105,19 +104,6 @@ def test_a_rerun_does_the_work_again_and_notices_other_weights(cli):
     assert re.search(r"DIFFER, in 1 of \d+ digests. The first is shard/rank-0/head", said)
 
 
-def test_a_record_with_only_its_stages_can_be_repeated(cli):
-    cli(run, *BUILD, "quantize=int8", "hydra.run.dir=first")
-    path = Path("first/result.json")
-    kept = {"format", "status", "error", "engine", "stages"}
-    tiny.edit_json(path, drop=json.loads(path.read_text()).keys() - kept)
-    config = Path("first/.hydra/config.yaml")
-    config.write_text(config.read_text().replace("  tp: ${parallel.tp}", "  gone: 1"))
-    status, said = cli(rerun, "first")
-    assert (status, said.splitlines()[-1]) == (0, "The weights are identical.")
-    assert "definition of shard" in said
-    assert "does not describe its environment" in said
-
-
 def test_a_users_stage_is_repeated_and_its_secret_is_not_kept(cli, shop, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", SECRET)
     monkeypatch.setattr(sys, "path", [*sys.path])
@@ -155,7 +141,7 @@ def test_an_export_is_repeated_and_compared(cli):
 
 def test_a_hub_source_is_pinned_to_its_commit(shop, llama):
     record = shop.build()
-    record.source = Source("owner/name", "a1" * 20)
+    record.source = ModelRevision("owner/name", "a1" * 20)
     assert replay.recipe(record, set())["model"]["revision"] == "a1" * 20
     assert replay.recipe(record, {"model.source"})["model"]["revision"] is None
 

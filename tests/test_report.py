@@ -9,8 +9,10 @@ import pytest
 
 from shardwright import ShardwrightError
 from shardwright.cli import report
-from shardwright.pipelines.records import Origin, RunRecord, Source, StageRecord
+from shardwright.pipelines.records import Origin, StageRecord
 from shardwright.reporting import charts
+from shardwright.reporting.record import BuildRecord, ModelRevision
+from shardwright.system.redaction import Secrets
 
 NASTY = '=1+1;@SUM(A1)</pre></title><script>alert("x")</script>\x1b[2J{{ 7 * 7 }}'
 # All that the first release wrote.
@@ -74,11 +76,11 @@ def save(name, method, kl, speed, size, device="cpu", **changes):
         "started": "2025-01-01T00:00:00+00:00",
         "origin": Origin(choices={"quantize": method}),
         "config": {"quantize": {"method": method}, "output": name},
-        "source": Source("owner/name", "abc"),
+        "source": ModelRevision("owner/name", "abc"),
         "memory_budget_bytes": 500_000_000,
     }
     Path(name).mkdir(parents=True)
-    RunRecord(**fields | changes).save(Path(name))
+    BuildRecord(**fields | changes).save(Path(name), Secrets({}))
 
 
 def lines_of(path):
@@ -129,7 +131,7 @@ def test_timings_of_different_devices_are_not_ranked_together(capsys):
 
 def test_a_users_text_stays_text(capsys):
     odd = {NASTY: StageRecord("failed", 1, 5, reason=NASTY), "shard": StageRecord("ran")}
-    save("-runs/0", NASTY, 0.1, 1, 1, device=NASTY, source=Source(NASTY, NASTY))
+    save("-runs/0", NASTY, 0.1, 1, 1, device=NASTY, source=ModelRevision(NASTY, NASTY))
     save("-runs/1", "none", 0, 0, 0, stages=odd, error=NASTY, hardware={NASTY: NASTY})
     save("-runs/2", "int8", NASTY, [NASTY], NASTY)
     assert report.main(["--", "-runs"]) == 0

@@ -1,5 +1,6 @@
 """`shardwright store`, and damage to what the store holds."""
 
+import errno
 import gc
 import json
 import os
@@ -13,8 +14,9 @@ from cluster import wait_until
 from harness import statuses, weights_of
 
 from shardwright import Engine, ShardwrightError
+from shardwright.backends.tensorrt.cache import CacheFile
 from shardwright.cli import store as verb
-from shardwright.pipelines import garbage_collection
+from shardwright.pipelines.staging import StagingDir
 from shardwright.system import files
 
 KEY = "0123456789abcdef" * 2
@@ -81,11 +83,67 @@ def test_prune_spares_a_running_job_and_clears_a_killed_one(real, store):
         wait_until(Path("began-second-0").exists)
         assert "Deleted 0 of 2" in store("prune", "--all")
         assert states(store) == [("first", "running"), ("second", "running")]
-        assert garbage_collection.unfinished_bytes(Path("store")) <= len("second")
         run.kill()
-    assert states(store) == [("first", "unused"), ("second", "unfinished")]
-    store("prune")
+    assert states(store) == [("first", "unfinished"), ("second", "unfinished")]
+    assert "Deleted 0 of 2" in store("prune")
+    assert "Deleted 2 of 2" in store("prune", "--all")
     assert list(files.files_under(Path("store"))) == []
+
+
+def test_prune_after_a_full_disk_loses_no_finished_work(shop, llama, store, monkeypatch):
+    shop.build("quantize=int4", "until=quantize")
+    finish_file, written = StagingDir.finish_file, []
+
+    def until_full(staging, name, result=None):
+        if name.startswith("rank-1/"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        finish_file(staging, name, result)
+        written.append(name)
+
+    words = ("quantize=int8", "parallel.tp=2")
+    with monkeypatch.context() as patch:
+        patch.setattr(StagingDir, "finish_file", until_full)
+        assert "`shardwright store prune`" in shop.refusal(*words)
+    shop.build("quantize=int8", "until=quantize")  # another pipeline's end releases nothing
+    assert "Deleted 1 of 5" in store("prune")
+    (draft,) = Path("store/shard").glob("*.draft")
+    kept = {path.name: path.stat().st_mtime_ns for path in draft.glob("files/*/*")}
+    assert len(kept) == len([name for name in written if name.startswith("rank-0/")]) > 0
+
+    assert list(statuses(shop.build(*words)).values()) == ["cached"] * 3 + ["ran"] * 2
+    assert {path.name: path.stat().st_mtime_ns for path in Path("engine/rank-0").iterdir()} == kept
+    shutil.rmtree("engine")
+    assert "Deleted 5 of 5" in store("prune")
+
+
+def test_tensorrts_plans_are_listed_and_pruned(shop, store):
+    plan = CacheFile.of(Path("store"), "plan", "a key")
+    with plan.held():
+        plan.write(b"a plan")
+        assert "Deleted 0 of 1" in store("prune")
+    (interrupted := Path(f"store/build/{KEY}.draft")).mkdir(parents=True)
+    store("prune")
+    assert plan.read() == b"a plan"
+    shutil.rmtree(interrupted)
+    assert states(store) == [("tensorrt", "unused")]
+    assert "Deleted 1 of 1" in store("prune")
+    assert list(files.files_under(Path("store"))) == []
+
+
+def test_a_second_user_of_a_store_gets_the_remedy(shop, llama, store, monkeypatch):
+    """Root ignores modes, so the refusal is played."""
+    shop.build()
+    really_open = os.open
+
+    def denied(path, flags, *rest, **options):
+        if flags & os.O_CREAT and "/store/" in str(path):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return really_open(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", denied)
+    assert "Use a store of your own, with store=DIR" in shop.refusal()
+    with pytest.raises(ShardwrightError, match="umask 002"):
+        store("prune", "--all")
 
 
 def test_an_edit_through_an_engines_link(shop, llama, store):
@@ -94,6 +152,7 @@ def test_an_edit_through_an_engines_link(shop, llama, store):
     with pytest.raises(ShardwrightError, match=edited.name):
         Engine.load("engine")
     assert ("shard", "damaged") in states(store)
+    shutil.rmtree("engine")
     ran = [name for name, status in statuses(shop.build()).items() if status == "ran"]
     assert (ran, weights_of("engine")) == (["shard"], weights)
 
@@ -103,6 +162,7 @@ def test_verify_finds_what_kept_its_size_and_time(shop, llama, store):
     assert "none damaged" in store("verify")
     flip(rotten := next(Path().glob("store/shard/*/rank-0/*.safetensors")), keep_time=True)
     assert f"{rotten} is damaged" in store("verify", status=1)
+    shutil.rmtree("engine")
     assert statuses(shop.build())["shard"] == "ran"
     assert weights_of("engine") == weights
     assert "none damaged" in store("verify")

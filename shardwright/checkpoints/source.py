@@ -2,14 +2,18 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shardwright.checkpoints import selection, tokenizer_files
 from shardwright.checkpoints.selection import Selection
 from shardwright.system import files
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.progress import Progress
+
+if TYPE_CHECKING:
+    from shardwright.system.hub import Repository
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -25,9 +29,12 @@ class Source:
     """The tokenizer's files and the generation config."""
 
     @property
+    def names(self) -> tuple[str, ...]:
+        return (self.selection.config, *self.selection.weights, *self.extras)
+
+    @property
     def paths(self) -> list[Path]:
-        names = (self.selection.config, *self.selection.weights, *self.extras)
-        return [self.folder / name for name in names]
+        return [self.folder / name for name in self.names]
 
 
 def is_folder(name: str) -> bool:
@@ -42,64 +49,70 @@ def is_folder(name: str) -> bool:
     return False
 
 
-def identify(name: str, revision: str | None) -> str:
-    """What the source is now. It changes whenever the source's contents do."""
+def identify(name: str, revision: str | None) -> object:
+    """What the source is now. It changes whenever the files that `fetch` would choose do."""
     if is_folder(name):
         return _open_folder(name).revision
-    from shardwright.system import hub
-
-    return hub.Repository.open(name, revision).commit
+    # An offline cache may lack files of its commit, and gain them later.
+    repository, source = _open_repository(name, revision)
+    return [repository.commit, source.names]
 
 
 def fetch(name: str, revision: str | None, progress: Progress) -> Source:
     if is_folder(name):
         return _open_folder(name)
-    from shardwright.system import hub
-
-    repository = hub.Repository.open(name, revision)
-    folder = repository.download(selection.DESCRIPTIONS)
-    chosen = selection.select(repository.sizes, folder, name)
-    extras = tokenizer_files.wanted(repository.sizes)
-    repository.download([*chosen.weights, *extras], progress)
-    return Source(name, folder, repository.commit, chosen, extras)
+    repository, source = _open_repository(name, revision)
+    repository.download(source.names, progress)
+    repository.remember_revision(source.selection.config)
+    return source
 
 
 def bytes_to_download(name: str, revision: str | None) -> int:
     """What `fetch` would add to the Hub's cache."""
     if is_folder(name):
         return 0
-    from shardwright.system import hub
-
-    repository = hub.Repository.open(name, revision)
-    folder = repository.download(selection.DESCRIPTIONS)
-    chosen = selection.select(repository.sizes, folder, name)
-    wanted = (*chosen.weights, *tokenizer_files.wanted(repository.sizes))
-    return sum(repository.sizes[file] for file in wanted if not (folder / file).exists())
+    repository, source = _open_repository(name, revision)
+    return repository.missing_bytes(source.names)
 
 
 def fetch_config(name: str, revision: str | None) -> Path:
     """The config file alone, which is all that planning needs."""
     if is_folder(name):
-        folder, names = Path(name), _file_names(Path(name))
+        folder = Path(name)
+        names = _file_names(folder)
     else:
-        from shardwright.system import hub
-
-        repository = hub.Repository.open(name, revision)
-        folder, names = repository.download(selection.DESCRIPTIONS), list(repository.sizes)
+        repository = _repository(name, revision)
+        folder = repository.download(selection.DESCRIPTIONS)
+        names = list(repository.sizes)
     path = folder / selection.config_name(names, folder, name)
     selection.check_is_json(path)
     return path
 
 
+def _repository(name: str, revision: str | None) -> "Repository":
+    from shardwright.system.hub import Repository  # its HTTP client is slow to import
+
+    return Repository.open(name, revision)
+
+
+def _open_repository(name: str, revision: str | None) -> tuple["Repository", Source]:
+    """Choose the files. Only the small ones that the choice reads are fetched."""
+    repository = _repository(name, revision)
+    folder = repository.download(selection.DESCRIPTIONS)
+    chosen = selection.select(repository.sizes, folder, name)
+    extras = tokenizer_files.wanted(repository.sizes)
+    return repository, Source(name, folder, repository.commit, chosen, extras)
+
+
 def _open_folder(name: str) -> Source:
     folder = Path(os.path.abspath(name))
     names = _file_names(folder)
-    chosen, extras = selection.select(names, folder, name), tokenizer_files.wanted(names)
-    stamps = {
-        file: files.stamp(folder / file) for file in (chosen.config, *chosen.weights, *extras)
-    }
-    return Source(str(folder), folder, files.value_digest([folder, stamps]), chosen, extras)
+    chosen = selection.select(names, folder, name)
+    source = Source(str(folder), folder, "", chosen, tokenizer_files.wanted(names))
+    stamps = {file: files.stamp(folder / file) for file in source.names}
+    return replace(source, revision=files.value_digest([folder, stamps]))
 
 
 def _file_names(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir() if path.is_file()]
+    paths = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())

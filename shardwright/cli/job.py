@@ -1,32 +1,28 @@
-"""One job: check the recipe, run its stages, publish the engine and keep the record."""
+"""One job: check the recipe, run its stages, publish the output and keep the record."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-import platformdirs
+import msgspec
 from omegaconf import DictConfig
 
-from shardwright.cli import preflight, recipes
-from shardwright.engines import artifacts, publishing
+from shardwright.cli import preflight, recipes, secrets
+from shardwright.cli.outputs import Output
 from shardwright.engines.recipe import Recipe
-from shardwright.pipelines import graph
-from shardwright.pipelines.records import Origin, RunRecord
+from shardwright.pipelines.records import Origin
 from shardwright.pipelines.runner import Runner
-from shardwright.pipelines.store import locked
+from shardwright.pipelines.store import explaining_permissions
 from shardwright.planning import host
 from shardwright.planning import plan as planner
 from shardwright.reporting import provenance
-from shardwright.system import files
+from shardwright.reporting.record import BuildRecord
 from shardwright.system.errors import ShardwrightError, describe
+from shardwright.system.redaction import Secrets
 
 log = logging.getLogger(__name__)
-
-_ENGINE_STAGES = {"convert", "shard", "build"}
-_EXPORT = "shardwright.stages.export.run"
 
 
 def run_job(
@@ -35,18 +31,32 @@ def run_job(
     search: tuple[Path, ...],
     subfolder: str,
     origin: Origin | None = None,
-) -> RunRecord:
-    """A failure ends up in the record, so that a sweep goes on."""
+    *,
+    inputs: Sequence[Path] = (),
+    claims: Path | None = None,
+) -> BuildRecord:
+    """A failure ends up in the record, so that a sweep goes on.
+
+    The output must leave `inputs` alone, and is claimed in `claims`: see `Output.claim`.
+    """
     started = datetime.now().astimezone().isoformat(timespec="seconds")
-    record = RunRecord(started=started, origin=origin or Origin(Path.cwd(), search))
+    record = BuildRecord(started=started, origin=origin or Origin(Path.cwd(), search))
+    known_secrets = secrets.of_run(config)
     try:
         recipe = recipes.from_config(config)
         provenance.note_start(record, config, recipe)
-        record.save(folder)
-        _run(recipe, folder, search, subfolder, record)
+        record.save(folder, known_secrets)
+        if "download" in recipe.chosen_stages() and recipe.model.source is None:
+            raise ShardwrightError("Say which model to build: model.source=<a Hub id or a folder>.")
+        with explaining_permissions(recipe.store_path):
+            if output := Output.of(recipe, folder, subfolder):
+                if claims:
+                    output.claim(claims, record.origin.job or 0)
+                output.check(recipe, folder, inputs)
+            _run(recipe, output, folder, record, known_secrets)
         record.status = "ok"
     except (ShardwrightError, OSError) as error:
-        record.error = describe(error)
+        record.error = known_secrets.redact(describe(error))
         log.info("failed: %s", record.error)
     except BaseException as error:
         record.error = describe(error)
@@ -54,73 +64,43 @@ def run_job(
     finally:
         if record.status != "ok":
             record.status = "failed"
-        record.save(folder)
+        record.save(folder, known_secrets)
     return record
 
 
-def chosen_stages(recipe: Mapping[str, Any]) -> dict[str, graph.Stage]:
-    stages = graph.parse_stages(recipe["pipeline"]["stages"])
-    return graph.up_to(recipe["until"], stages) if recipe["until"] else stages
-
-
-def store_of(recipe: Mapping[str, Any]) -> Path:
-    return (
-        Path(recipe["store"] or platformdirs.user_cache_dir("shardwright")).expanduser().absolute()
-    )
-
-
 def _run(
-    recipe: Recipe,
-    folder: Path,
-    search: tuple[Path, ...],
-    subfolder: str,
-    record: RunRecord,
+    recipe: Recipe, output: Output | None, folder: Path, record: BuildRecord, known_secrets: Secrets
 ) -> None:
-    stages, store = recipe.chosen_stages(), recipe.store_path
-    if "download" in stages and recipe.model.source is None:
-        raise ShardwrightError("Say which model to build: model.source=<a Hub id or a folder>.")
-    makes_engine = stages.keys() >= _ENGINE_STAGES
-    exports = not makes_engine and "export" in stages and stages["export"].target == _EXPORT
-    output = (
-        Path(recipe.output).absolute() / subfolder
-        if recipe.output
-        else folder / ("export" if exports else "engine")
-    )
-    if makes_engine or exports:
-        publishing.check_replaceable(output)
-        if store.resolve().is_relative_to(output.resolve()) or Path.cwd().is_relative_to(
-            output.resolve()
-        ):
-            raise ShardwrightError(
-                f"output={output} holds the store or the working folder. Choose another."
-            )
+    stages = recipe.chosen_stages()
     record.memory_budget_bytes = planner.host_budget(recipe.as_dict())
     runner = Runner(
-        stages,
-        store,
-        folder,
-        record,
-        recipe.launcher.create(),
-        record.memory_budget_bytes - host.PARENT,
-        recipe.forced_stages(),
-        search,
-        lambda remaining: preflight.check(recipe.as_dict(), remaining, runner),
+        stages=stages,
+        store=recipe.store_path,
+        folder=folder,
+        record=record,
+        launcher=recipe.launcher.create(),
+        memory=record.memory_budget_bytes - host.PARENT,
+        force=recipe.forced_stages(),
+        search=record.origin.search,
+        before_work=lambda remaining: preflight.check(recipe, remaining, runner, output),
+        secrets=known_secrets,
     )
-    try:
-        runner.run()
-    finally:
-        done = runner.artifacts
-        provenance.note_results(record, stages.values(), done)
-        if makes_engine and done.keys() >= _ENGINE_STAGES | (stages.keys() & {"validate"}):
-            validation = done["validate"].metrics if "validate" in done else None
-            with _holding(store, output):
-                publishing.publish_engine(artifacts.engine(done, validation), output)
-            record.engine = output
-        elif exports and (export := done.get("export")):
-            with _holding(store, output):
-                publishing.publish_export(export.path, export.manifest.files, output)
-            record.export = output
+    with contextlib.closing(runner):
+        try:
+            runner.run()
+        finally:
+            provenance.note_results(record, stages.values(), runner.artifacts)
+        if output and output.publish(stages, runner.artifacts):
+            if output.is_export:
+                record.export = output.path
+            else:
+                record.engine = output.path
+        runner.pins.release()
 
 
-def _holding(store: Path, output: Path) -> AbstractContextManager[None]:
-    return locked(store / "output" / files.value_digest(output.resolve()), "output")
+def chosen_stages(recipe: object) -> list[str]:
+    return list(msgspec.convert(recipe, Recipe).chosen_stages())
+
+
+def store_of(recipe: object) -> Path:
+    return msgspec.convert(recipe, Recipe).store_path

@@ -1,5 +1,8 @@
 """From the words of a command line, and perhaps a recipe file, to what Hydra composes."""
 
+# A setting is text, and may be no valid Path: os.path takes it as it is.
+# ruff: noqa: PTH110, PTH111
+
 import copy
 import os
 import re
@@ -7,19 +10,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from shardwright import conf
-from shardwright.cli import VERBS
-from shardwright.engines.recipe import PATH_KEYS, Recipe
-from shardwright.system import files, schema
+from shardwright.cli import VERBS, recipe_file, secrets
+from shardwright.engines.recipe import PATH_KEYS, Recipe, StageSection
+from shardwright.system import credentials, schema
 from shardwright.system.errors import ShardwrightError, suggestion
 
 CONF = Path(conf.__file__).parent
@@ -30,9 +35,6 @@ _RUN_FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
 _TEXT_KEYS = (*PATH_KEYS, *_RUN_FOLDER_KEYS, "model.revision")
 _OPEN_KEYS = ("model.rope_scaling", "model.overrides", "model.config", "pipeline.stages.")
 """These hold keys that the base config cannot list."""
-_MAX_RECIPE_BYTES = 1 << 20
-_MAX_RECIPE_NODES = 20_000
-_MAX_RECIPE_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Invocation:
     overrides: list[str]
     search: tuple[Path, ...]
     """Where the modules of a user's stages may be."""
+    inputs: tuple[Path, ...]
+    """The recipe's file, and each input path that was typed, for whichever job of a sweep."""
 
 
 def sections() -> dict[str, list[str]]:
@@ -69,11 +73,19 @@ def prepare(words: list[str], sweeping: bool) -> Invocation:
             "write settings as KEY=VALUE with no spaces."
         )
     path = _find_recipe(paths[0]) if paths else None
-    recipe = _read_recipe(path) if path else {}
     overrides = [_override(word, sweeping) for word in words if word not in paths]
     with hydra_errors():
+        recipe = recipe_file.read(path) if path else {}
+        typed = _typed_values(overrides)
+        secrets.refuse_written_out([recipe, *typed])
+        _expand_run_folders(recipe)
         ConfigStore.instance().store(CONFIG_NAME, _with_defaults(recipe))
-    return Invocation(overrides, (*([path.resolve().parent] if path else []), Path.cwd()))
+    recipe_files = [path.resolve()] if path else []
+    return Invocation(
+        overrides,
+        search=(*(file.parent for file in recipe_files), Path.cwd()),
+        inputs=(*recipe_files, *_input_paths(typed)),
+    )
 
 
 def load(words: list[str]) -> Recipe:
@@ -90,13 +102,13 @@ def from_config(config: DictConfig) -> Recipe:
         _expand_home(config, PATH_KEYS)  # first, as the stages' settings refer to these
         values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     recipe = schema.convert(values, Recipe)
-    for stage in filter(None, recipe.pipeline.stages.values()):
-        stage.files[:] = [file and os.path.expanduser(file) for file in stage.files]  # noqa: PTH111
+    stages = recipe.pipeline.stages
+    for name, stage in stages.items():
+        if stage:
+            paths = [file and os.path.expanduser(file) for file in stage.files]
+            version = None if _inherits_version(name, stage) else stage.version
+            stages[name] = replace(stage, files=paths, version=version)
     return recipe
-
-
-def compose(words: list[str]) -> dict[str, Any]:
-    return load(words).as_dict()
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
@@ -120,8 +132,17 @@ def hydra_errors() -> Iterator[None]:
         lines = [line.strip() for line in f"{error}\n{error.__cause__ or ''}".splitlines()]
         cause = " ".join([line for line in lines if line][:2])
         literal = isinstance(error, InterpolationResolutionError | GrammarParseError)
-        hint = " For a literal ${, write \\${." * literal
+        hint = " For a literal ${, write \\${." if literal else ""
         raise ShardwrightError(f"The config cannot be composed: {cause}{hint}") from None
+
+
+def _inherits_version(name: str, stage: StageSection) -> bool:
+    """A user's function in place of a built-in stage must be keyed by its code, not our version."""
+    if stage.version is None or stage.target.startswith("shardwright."):
+        return False
+    pipelines = (yaml.safe_load(path.read_bytes()) for path in (CONF / "pipeline").glob("*.yaml"))
+    shipped = (pipeline["stages"].get(name) or {} for pipeline in pipelines)
+    return stage.version in [definition.get("version") for definition in shipped]
 
 
 def _expand_home(config: DictConfig, keys: Iterable[str]) -> None:
@@ -129,7 +150,35 @@ def _expand_home(config: DictConfig, keys: Iterable[str]) -> None:
     for key in keys:
         value = OmegaConf.select(config, key)
         if isinstance(value, str) and value.startswith("~"):
-            OmegaConf.update(config, key, escape(os.path.expanduser(value)))  # noqa: PTH111
+            OmegaConf.update(config, key, escape(os.path.expanduser(value)))
+
+
+def _expand_run_folders(recipe: dict[str, Any]) -> None:
+    """Hydra makes these folders itself, before `from_config` is called."""
+    sections = recipe.get("hydra")
+    for section in sections.values() if isinstance(sections, dict) else ():
+        if isinstance(section, dict) and isinstance(section.get("dir"), str):
+            section["dir"] = os.path.expanduser(section["dir"])
+
+
+def _typed_values(overrides: list[str]) -> list[dict[str, Any]]:
+    """A {key: value} for each override, and for each choice of a sweep."""
+    parser = OverridesParser.create()
+    values = []
+    for override in parser.parse_overrides(overrides):
+        choices = [override]
+        if override.is_choice_sweep():
+            choices = parser.parse_overrides(
+                [f"_={one}" for one in override.sweep_string_iterator()]
+            )
+        values += [{override.key_or_group: choice.value()} for choice in choices]
+    return values
+
+
+def _input_paths(typed: list[dict[str, Any]]) -> Iterator[Path]:
+    for key, _, text in credentials.leaves(typed):
+        if key in PATH_KEYS and key != "output" and os.path.exists(text):
+            yield Path(text)
 
 
 def _find_recipe(word: str) -> Path:
@@ -150,53 +199,6 @@ def _advice_for(word: str) -> str:
     if word in ("run", "build"):
         return "A build takes no verb: shardwright model.source=<a Hub id or a folder>."
     return suggestion(word, [*VERBS, *ready()])
-
-
-def _read_recipe(path: Path) -> dict[str, Any]:
-    text = files.read_text(path, _MAX_RECIPE_BYTES)
-    try:
-        _count(text, path)
-        _measure(yaml.compose(text, yaml.SafeLoader), path)
-        with hydra_errors():
-            recipe = OmegaConf.to_container(OmegaConf.create(text))
-    except (yaml.YAMLError, RecursionError) as error:
-        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise ShardwrightError(f"{path} is not valid YAML: {cause}") from None
-    return cast(dict[str, Any], recipe)
-
-
-def _count(text: str, path: Path) -> None:
-    """Stop at the limits, without parsing the rest."""
-    depth = 0
-    for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if count > 3 * _MAX_RECIPE_NODES or depth > _MAX_RECIPE_DEPTH:  # a key, a start and an end
-            raise _past_the_limit(path)
-
-
-def _past_the_limit(path: Path) -> ShardwrightError:
-    return ShardwrightError(
-        f"{path} is past the limit of {_MAX_RECIPE_NODES:,} values or {_MAX_RECIPE_DEPTH} levels."
-    )
-
-
-def _measure(root: yaml.Node | None, path: Path) -> None:
-    """Aliases let a short file stand for an enormous one, so count what it expands to."""
-    if not isinstance(root, yaml.MappingNode | None):
-        raise ShardwrightError(f"{path} is not a recipe: it should hold `key: value` lines.")
-    level, count = [root], 0
-    for _ in range(_MAX_RECIPE_DEPTH):
-        lists = [node.value for node in level if isinstance(node, yaml.CollectionNode)]
-        if (count := count + sum(map(len, lists))) > _MAX_RECIPE_NODES:
-            break
-        if not (
-            level := [
-                item[1] if isinstance(item, tuple) else item for items in lists for item in items
-            ]
-        ):
-            return
-    raise _past_the_limit(path)
 
 
 def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -242,7 +244,7 @@ def _override(word: str, sweeping: bool) -> str:
     if key in _TEXT_KEYS and value and value != "null" and value[0] not in "'\"":
         # A path is taken as typed, whatever Hydra's grammar would make of it.
         choices = value.split(",") if sweeping else [value]
-        return f"{marked}={','.join(map(_quoted, choices))}"
+        return f"{marked}={','.join(_quoted(os.path.expanduser(one)) for one in choices)}"
     if marked == key and key.startswith(_OPEN_KEYS):
         return f"++{word}"
     return word

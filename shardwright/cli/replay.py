@@ -9,16 +9,16 @@ from typing import Any
 import yaml
 
 from shardwright.cli import recipes
-from shardwright.pipelines.records import RunRecord
+from shardwright.engines.recipe import PATH_KEYS
 from shardwright.reporting import provenance
+from shardwright.reporting.record import BuildRecord
 
 Config = dict[str, Any]
 
-_PATHS = ("model.source", "validate.text", "quantize.calibration", "launcher.hostfile", "store")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-def recipe(old: RunRecord, changed: Set[str]) -> Config:
+def recipe(old: BuildRecord, changed: Set[str]) -> Config:
     """It does all the work again, and leaves the first engine alone. `changed` keys are to come."""
     config: Config = copy.deepcopy(old.config) | {"force": "all", "output": None}
     stages = config["pipeline"]["stages"]
@@ -30,14 +30,13 @@ def recipe(old: RunRecord, changed: Set[str]) -> Config:
         del config["store"]  # it was on another machine
     if old.software.get("code") != provenance.code_digest():
         _drop_built_in_stages(stages)
-    if old.started:  # or else nothing in it has been resolved
-        config |= {key: _literal(value) for key, value in config.items() if key != "pipeline"}
+    config |= {key: _literal(value) for key, value in config.items() if key != "pipeline"}
     for group in changed & old.origin.choices.keys():
         _drop_option(config[group], group, old.origin.choices[group])
     return {"defaults": [{group: one} for group, one in old.origin.choices.items()], **config}
 
 
-def overrides(old: RunRecord) -> list[str]:
+def overrides(old: BuildRecord) -> list[str]:
     """A recipe cannot take a whole stage away, as `~pipeline.stages.NAME` did."""
     return [
         word for word in old.origin.overrides if re.fullmatch(r"~pipeline\.stages\.[^.]+", word)
@@ -51,7 +50,7 @@ def _anchor_paths(config: Config, directory: Path) -> None:
         there = isinstance(value, str) and value and (directory / value).exists()
         return str(directory / value) if there else value
 
-    for path in _PATHS:
+    for path in PATH_KEYS:
         section, _, key = path.rpartition(".")
         if key in (holder := config[section] if section else config):
             holder[key] = anchored(holder[key])

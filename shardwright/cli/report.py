@@ -1,6 +1,7 @@
 """`shardwright report`: compare runs in the terminal, as CSV and as a web page."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -42,11 +43,20 @@ def _parser() -> argparse.ArgumentParser:
         epilog="With neither option, report.csv and report.html are written in the first DIR.",
     )
     parser.add_argument(
-        "folders", nargs="+", type=Path, metavar="DIR", help="a run, or a folder with runs below it"
+        "folders",
+        nargs="+",
+        type=_path,
+        metavar="DIR",
+        help="a run, or a folder with runs below it",
     )
-    parser.add_argument("--csv", type=Path, metavar="FILE", help="- for stdout")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="- for stdout")
+    parser.add_argument("--csv", type=_path, metavar="FILE", help="- for stdout")
+    parser.add_argument("--html", type=_path, metavar="FILE", help="- for stdout")
     return parser
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the ~ of --csv=~/runs.csv alone."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path raises on an unknown user)
 
 
 def _run_folders(tops: list[Path]) -> list[Path]:

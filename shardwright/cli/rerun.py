@@ -8,8 +8,9 @@ from pathlib import Path
 import yaml
 
 from shardwright.cli import recipes, replay, run, summary
-from shardwright.pipelines.records import RESULT, RunRecord
+from shardwright.pipelines.records import RESULT
 from shardwright.reporting import differences, runs
+from shardwright.reporting.record import BuildRecord
 from shardwright.system.errors import ShardwrightError
 
 
@@ -44,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _read(folder: Path) -> RunRecord:
+def _read(folder: Path) -> BuildRecord:
     if not (folder / RESULT).exists() and (below := next(runs.folders_under(folder), None)):
         raise ShardwrightError(f"{folder} is not one run. Name one of its runs, such as {below}.")
     record = runs.read(folder).record

@@ -14,8 +14,8 @@ from omegaconf import DictConfig, OmegaConf
 from shardwright.cli import recipes, summary, sweeps
 from shardwright.cli.job import run_job
 from shardwright.cli.sweeps import Sweep
-from shardwright.pipelines.records import Origin, RunRecord
-from shardwright.reporting.runs import choices_of
+from shardwright.pipelines.records import Origin
+from shardwright.reporting.record import BuildRecord
 from shardwright.system.errors import ShardwrightError
 
 _HYDRA_FLAGS = {
@@ -32,19 +32,35 @@ _HYDRA_FLAGS = {
 def main(arguments: list[str]) -> int:
     flags, words = _split_flags(arguments)
     invocation = recipes.prepare(words, sweeping=bool({"-m", "--multirun"} & set(flags)))
-    return int(any(record.status != "ok" for record in launch(flags, invocation, words)))
+    records = launch(flags, invocation, words)
+    return 0 if all(record.status == "ok" for record in records) else 1
 
 
-def launch(flags: list[str], invocation: recipes.Invocation, words: list[str]) -> list[RunRecord]:
+def launch(flags: list[str], invocation: recipes.Invocation, words: list[str]) -> list[BuildRecord]:
     """Run one job or a sweep of them, print how they went, and return their records."""
-    records: list[RunRecord] = []
+    records: list[BuildRecord] = []
     sweep = uuid.uuid4().hex
 
     @hydra.main(str(recipes.CONF), recipes.CONFIG_NAME, version_base="1.3")
     def job(config: DictConfig) -> None:
-        folder, origin = Path(HydraConfig.get().runtime.output_dir), _origin(invocation, sweep)
-        subfolder = str(origin.job) if origin.sweep and not _output_varies(config, words) else ""
-        records.append(record := run_job(config, folder, invocation.search, subfolder, origin))
+        current = HydraConfig.get()
+        folder = Path(current.runtime.output_dir)
+        origin = _origin(invocation, sweep)
+        subfolder, claims = "", None
+        if origin.sweep and _output_varies(config, words):
+            claims = Path(current.sweep.dir, ".outputs", sweep)
+        elif origin.sweep:
+            subfolder = str(origin.job)
+        record = run_job(
+            config,
+            folder,
+            invocation.search,
+            subfolder,
+            origin,
+            inputs=invocation.inputs,
+            claims=claims,
+        )
+        records.append(record)
         summary.print_run(record, folder)
 
     sys.argv[1:] = [*flags, *invocation.overrides, Sweep.OVERRIDE]
@@ -66,11 +82,12 @@ def launch(flags: list[str], invocation: recipes.Invocation, words: list[str]) -
 
 def _origin(invocation: recipes.Invocation, sweep: str) -> Origin:
     current = HydraConfig.get()
+    choices = current.runtime.choices.items()
     origin = Origin(
         Path.cwd(),
         invocation.search,
         tuple(current.overrides.task),
-        choices_of(current.runtime.choices),
+        {group: option for group, option in choices if "/" not in group and option},
     )
     sweeping = current.mode == RunMode.MULTIRUN
     return replace(origin, sweep=sweep, job=current.job.num) if sweeping else origin

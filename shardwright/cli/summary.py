@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardwright.pipelines.records import RunRecord, StageRecord
+from shardwright.pipelines.records import StageRecord
 from shardwright.reporting import differences
 from shardwright.reporting.comparison import (
     KL,
@@ -16,6 +16,7 @@ from shardwright.reporting.comparison import (
     compare,
     printable,
 )
+from shardwright.reporting.record import BuildRecord
 from shardwright.reporting.runs import Run
 from shardwright.system.resources import format_size
 
@@ -41,7 +42,7 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
     return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
-def print_run(record: RunRecord, folder: Path) -> None:
+def print_run(record: BuildRecord, folder: Path) -> None:
     if record.stages:
         rows = [_stage_row(name, stage) for name, stage in record.stages.items()]
         print(
@@ -79,14 +80,12 @@ def print_sweep(jobs: Sequence[Run], folder: Path) -> None:
     print(f"\nFor charts: shardwright report {shlex.quote(str(folder))}", flush=True)
 
 
-def print_rerun(old: RunRecord, new: RunRecord, verdict: differences.Weights) -> None:
+def print_rerun(old: BuildRecord, new: BuildRecord, verdict: differences.Weights) -> None:
     if stages := list(differences.stages(old, new)):
         print(f"\n{table([('stage', 'output'), *stages])}")
     if changes := [tuple(map(printable, row)) for row in differences.circumstances(old, new)]:
         print(f"\n{table([('changed', 'then', 'now'), *changes])}")
-    if not old.packages:
-        print("\nThe first run's record does not describe its environment.")
-    elif new.packages and not changes:
+    if new.packages and not changes:
         print("\nThe settings and the environment are the same.")
     print(f"\n{printable(verdict.sentence)}")
 
@@ -103,7 +102,7 @@ def _stage_row(name: str, stage: StageRecord) -> tuple[str, ...]:
     return name, stage.status, f"{stage.seconds:.1f} s", memory, remark
 
 
-def _notes(record: RunRecord) -> list[str]:
+def _notes(record: BuildRecord) -> list[str]:
     """The sentences that stages left in their metric `notes`. Ranks often say the same."""
     notes: list[str] = []
     for stage in record.stages.values():
@@ -114,7 +113,7 @@ def _notes(record: RunRecord) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _findings(record: RunRecord) -> list[tuple[str, str]]:
+def _findings(record: BuildRecord) -> list[tuple[str, str]]:
     lines = [("note", note) for note in _notes(record)]
     if remarks := record.metrics("quantize").get("remarks"):
         name, remark = next(iter(remarks.items()))

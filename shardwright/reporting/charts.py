@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from shardwright.pipelines.records import RunRecord, StageRecord
+from shardwright.pipelines.records import StageRecord
 from shardwright.reporting.comparison import KL, SIZE, Comparison, Row, TradeOff, show_size
+from shardwright.reporting.record import BuildRecord
 
 Point = tuple[float, float]
 
@@ -182,7 +183,7 @@ class Timeline:
     """Its height, if it is on the chart."""
 
 
-def timeline(record: RunRecord, highest_peak: int) -> Timeline | None:
+def timeline(record: BuildRecord, highest_peak: int) -> Timeline | None:
     """A panel for each stage, with its own time axis. `highest_peak` keeps runs on one scale."""
     if not any(stage.peak_rss_bytes for stage in record.stages.values()):
         return None

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwright.pipelines.records import RunRecord
 from shardwright.reporting.labels import labels
+from shardwright.reporting.record import BuildRecord
 from shardwright.reporting.runs import Run
 from shardwright.system.resources import format_size
 
@@ -14,10 +14,10 @@ from shardwright.system.resources import format_size
 class Figure:
     key: str
     title: str
-    read: Callable[[RunRecord], object]
+    read: Callable[[BuildRecord], object]
     show: Callable[[float], str]
 
-    def of(self, record: RunRecord) -> float | None:
+    def of(self, record: BuildRecord) -> float | None:
         """A user's stage may bear a built-in name, and report anything."""
         value = self.read(record)
         return value if isinstance(value, int | float) and 0 <= value < 1e300 else None
@@ -27,7 +27,7 @@ def _metric(stage: str, key: str, title: str, pattern: str) -> Figure:
     return Figure(key, title, lambda record: record.metrics(stage).get(key), pattern.format)
 
 
-def _weight_bytes(record: RunRecord) -> int | None:
+def _weight_bytes(record: BuildRecord) -> int | None:
     try:
         parts = record.metrics("shard").get("ranks") or [record.metrics("export")]
         return sum(int(part["bytes"]) for part in parts)
@@ -35,11 +35,11 @@ def _weight_bytes(record: RunRecord) -> int | None:
         return None
 
 
-def _peak(record: RunRecord) -> int | None:
+def _peak(record: BuildRecord) -> int | None:
     return max((stage.peak_rss_bytes for stage in record.stages.values()), default=0) or None
 
 
-def _seconds(record: RunRecord) -> float | None:
+def _seconds(record: BuildRecord) -> float | None:
     return round(sum(stage.seconds for stage in record.stages.values()), 3) or None
 
 
@@ -64,12 +64,12 @@ FIGURES = (
 )
 
 
-def _same_test(record: RunRecord) -> Hashable:
+def _same_test(record: BuildRecord) -> Hashable:
     quality = record.metrics("validate")
     return repr([record.source and record.source.name, quality.get("text"), quality.get("tokens")])
 
 
-def _same_timing(record: RunRecord) -> Hashable:
+def _same_timing(record: BuildRecord) -> Hashable:
     keys = ("device", "batch_size", "input_tokens", "output_tokens")
     case = [record.metrics("benchmark").get(key) for key in keys]
     machine = [record.hardware.get(key) for key in ("cpu", "cores")]
@@ -83,11 +83,11 @@ class TradeOff:
     name: str
     figure: Figure
     more_is_better: bool
-    group: Callable[[RunRecord], Hashable]
+    group: Callable[[BuildRecord], Hashable]
     """Only runs that agree on this are compared."""
     apart: str
 
-    def costs(self, record: RunRecord) -> tuple[float, float] | None:
+    def costs(self, record: BuildRecord) -> tuple[float, float] | None:
         """Rounded, so that noise in the last digits makes no run the best."""
         kl, other = KL.of(record), self.figure.of(record)
         if record.status != "ok" or kl is None or other is None:

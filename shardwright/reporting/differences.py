@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from shardwright.pipelines.records import RunRecord
 from shardwright.reporting.labels import settings_of
+from shardwright.reporting.record import BuildRecord
 from shardwright.system import files
 
 
@@ -17,15 +17,12 @@ class Weights:
     sentence: str
 
 
-def weights(old: RunRecord, new: RunRecord) -> Weights:
+def weights(old: BuildRecord, new: BuildRecord) -> Weights:
     makers = _final_makers(old)
-    if old.weights:
-        before, after = (
-            {name: digest for name, digest in record.weights.items() if _stage(name) in makers}
-            for record in (old, new)
-        )
-    else:  # a record may have only its stages' digests
-        before, after = _digests(old, *makers), _digests(new, *makers)
+    before, after = (
+        {name: digest for name, digest in record.weights.items() if _stage(name) in makers}
+        for record in (old, new)
+    )
     if not (before and after):
         who = "This run" if before else "The first run"
         return Weights(None, f"{who} did not reach its weights, so there are none to compare.")
@@ -37,9 +34,9 @@ def weights(old: RunRecord, new: RunRecord) -> Weights:
     return Weights(True, f"The weights are identical.{remark}")
 
 
-def stages(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str]]:
+def stages(old: BuildRecord, new: BuildRecord) -> Iterator[tuple[str, str]]:
     """Each stage that both runs finished, and how its output compares."""
-    before, after = _digests(old, *old.stages), _digests(new, *new.stages)
+    before, after = _digests(old), _digests(new)
     for name in filter(after.__contains__, before):
         if before[name] == after[name]:
             yield name, "identical"
@@ -47,7 +44,7 @@ def stages(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str]]:
             yield name, "timed again" if name == "benchmark" else "differs"
 
 
-def circumstances(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str, str]]:
+def circumstances(old: BuildRecord, new: BuildRecord) -> Iterator[tuple[str, str, str]]:
     """Each setting and each fact of the environment that has changed, then and now."""
     if old.config and new.config:
         then, now = settings_of(old), settings_of(new)
@@ -65,9 +62,9 @@ def circumstances(old: RunRecord, new: RunRecord) -> Iterator[tuple[str, str, st
         yield from _changes(old.packages, new.packages, "package ")
 
 
-def _final_makers(record: RunRecord) -> set[str]:
+def _final_makers(record: BuildRecord) -> set[str]:
     """The stages whose tensors are the result, and not the input of more tensors."""
-    makers = set(map(_stage, record.weights)) or {"shard"}
+    makers = set(map(_stage, record.weights))
     stages = (record.stages[name] for name in makers & record.stages.keys())
     return makers - {need for stage in stages for need in stage.needs}
 
@@ -76,14 +73,13 @@ def _stage(file: str) -> str:
     return file.partition("/")[0]
 
 
-def _definitions(record: RunRecord) -> dict[str, str]:
+def _definitions(record: BuildRecord) -> dict[str, str]:
     defined = record.config["pipeline"]["stages"]
     return {name: files.value_digest(stage)[:8] for name, stage in defined.items() if stage}
 
 
-def _digests(record: RunRecord, *names: str) -> dict[str, str]:
-    found = ((name, record.stages[name].digest) for name in names if name in record.stages)
-    return {name: digest for name, digest in found if digest}
+def _digests(record: BuildRecord) -> dict[str, str]:
+    return {name: stage.digest for name, stage in record.stages.items() if stage.digest}
 
 
 def _changes(

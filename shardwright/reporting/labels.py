@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from shardwright.pipelines.records import RunRecord
+from shardwright.reporting.record import BuildRecord
 
 _WHEN_ALIKE = ("model.source", "quantize")
 _NO_EFFECT = ("force", "output", "store")
 
 
-def labels(records: Sequence[RunRecord]) -> list[str]:
+def labels(records: Sequence[BuildRecord]) -> list[str]:
     """As few keys as tell the runs apart, and for each run those that its user changed besides."""
     settings, typed = list(map(settings_of, records)), list(map(_typed, records))
     varying = [
@@ -30,13 +30,13 @@ def labels(records: Sequence[RunRecord]) -> list[str]:
     ]
 
 
-def settings_of(record: RunRecord) -> dict[str, str]:
+def settings_of(record: BuildRecord) -> dict[str, str]:
     """Each setting as it would be typed. What was typed stands in for a config that was refused."""
     config = {key: value for key, value in record.config.items() if key != "pipeline"}
     return _typed(record) | record.origin.choices | dict(_flat(config))
 
 
-def _typed(record: RunRecord) -> dict[str, str]:
+def _typed(record: BuildRecord) -> dict[str, str]:
     pairs = (word.lstrip("+").partition("=") for word in record.origin.overrides)
     return {key: value.strip("'") for key, _, value in pairs}
 

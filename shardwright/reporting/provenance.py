@@ -15,7 +15,7 @@ import shardwright
 from shardwright.engines import artifacts
 from shardwright.engines.recipe import Recipe
 from shardwright.pipelines.graph import Stage
-from shardwright.pipelines.records import RunRecord, Source
+from shardwright.reporting.record import BuildRecord, ModelRevision
 from shardwright.system import files, hardware, resources
 from shardwright.system.seeds import SEEDS
 
@@ -23,7 +23,7 @@ _PACKAGE = Path(shardwright.__file__).parent
 _CODE = (".py", ".yaml", ".json", ".txt")
 
 
-def note_start(record: RunRecord, config: DictConfig, recipe: Recipe) -> None:
+def note_start(record: BuildRecord, config: DictConfig, recipe: Recipe) -> None:
     """The pipeline stays as written: it refers to the other keys, and may name a secret."""
     record.config = {**recipe.as_dict(), "pipeline": OmegaConf.to_container(config.pipeline)}
     record.seeds = dict(SEEDS)
@@ -31,9 +31,9 @@ def note_start(record: RunRecord, config: DictConfig, recipe: Recipe) -> None:
     record.software, record.packages = _software(), _packages()
 
 
-def note_results(record: RunRecord, stages: Iterable[Stage], done: artifacts.Inputs) -> None:
+def note_results(record: BuildRecord, stages: Iterable[Stage], done: artifacts.Inputs) -> None:
     if "download" in done and artifacts.SOURCE in done["download"].manifest.files:
-        record.source = files.read_json(done["download"].path / artifacts.SOURCE, Source)
+        record.source = files.read_json(done["download"].path / artifacts.SOURCE, ModelRevision)
     record.inputs = {
         f"{stage.name}/{path.name}": files.file_digest(path)
         for stage in stages

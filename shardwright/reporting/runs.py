@@ -2,27 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-import yaml
 
-from shardwright.pipelines.records import RESULT, Origin, RunRecord, Source
-from shardwright.system import files
+from shardwright.pipelines.records import RESULT
+from shardwright.reporting.record import BuildRecord
+from shardwright.system import credentials, files
 from shardwright.system.errors import ShardwrightError
-
-T = TypeVar("T")
-
-_MAX_YAML_BYTES = 4 << 20
+from shardwright.system.redaction import Secrets
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    record: RunRecord
+    record: BuildRecord
 
 
 def folders_under(top: Path) -> Iterator[Path]:
@@ -37,41 +34,20 @@ def read(folder: Path) -> Run:
     path = folder / RESULT
     if not path.is_file():
         raise ShardwrightError(f"{folder} is not a run's folder: it has no {RESULT}.")
-    if not files.read_json(path, dict).keys() >= {"format", "status", "stages"}:
+    values = files.read_json(path, dict)
+    if not values.keys() >= {"format", "status", "stages"}:
         raise ShardwrightError(f"{path} is not the record of a Shardwright run.")
-    record = files.read_json(path, RunRecord)
-    if record.started is None and (folder / ".hydra").is_dir():
-        _complete(record, folder / ".hydra")
-    return Run(folder, record)
+    text = msgspec.json.encode(_written_out(values).redact(values))
+    return Run(folder, files.parse_json(text, BuildRecord, str(path)))
 
 
-def choices_of(hydra_choices: Mapping[str, Any]) -> dict[str, str]:
-    return {group: option for group, option in hydra_choices.items() if "/" not in group and option}
-
-
-class _Runtime(msgspec.Struct):
-    cwd: str
-    choices: dict[str, str | None]
-
-
-def _complete(record: RunRecord, kept: Path) -> None:
-    """A record that has only its stages gets the rest from the files that Hydra keeps."""
-    record.config = _read_yaml(kept / "config.yaml", dict[str, Any])
-    runtime = _read_yaml(kept / "hydra.yaml", _Runtime, "hydra", "runtime")
-    overrides = _read_yaml(kept / "overrides.yaml", list[str])
-    directory = Path(runtime.cwd)
-    record.origin = Origin(directory, (directory,), tuple(overrides), choices_of(runtime.choices))
-    if revision := record.metrics("download").get("revision"):
-        name = _read_yaml(kept / "config.yaml", str, "model", "source")
-        local = (directory / name).is_dir()
-        record.source = Source(os.path.abspath(directory / name) if local else name, str(revision))
-
-
-def _read_yaml(path: Path, kind: type[T], *keys: str) -> T:
-    try:
-        value = yaml.safe_load(files.read_text(path, _MAX_YAML_BYTES))
-        for key in keys:
-            value = value[key]
-        return msgspec.convert(value, kind)
-    except (yaml.YAMLError, RecursionError, KeyError, TypeError, msgspec.ValidationError):
-        raise ShardwrightError(f"{path} is damaged.") from None
+def _written_out(record: dict[str, Any]) -> Secrets:
+    """Version 0.2.0 recorded a token that was typed as a setting. No report may repeat it."""
+    found = {
+        value: key for key, value in credentials.find([record.get("origin"), record.get("config")])
+    }
+    variables: dict[str, str] = {}
+    for value, key in found.items():
+        name = re.sub(r"\W", "_", key.rpartition(".")[2]).upper()
+        variables[f"{name}_{len(variables)}" if name in variables else name] = value
+    return Secrets(variables)

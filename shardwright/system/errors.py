@@ -49,8 +49,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def disk_full(path: object) -> str:
     return (
-        f"The disk is full{f' at {path}' if path else ''}. Free some space (see `shardwright store "
-        "prune`) or choose another `store`, then repeat the command: finished work is kept."
+        f"The disk is full{f' at {path}' if path else ''}. Free some space and repeat the "
+        "command: finished work is kept, also by `shardwright store prune`."
     )
 
 

@@ -1,7 +1,7 @@
 """Reading, writing and fingerprinting files."""
 
+import contextlib
 import os
-import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ MAX_JSON_BYTES = 100 << 20
 MAX_HEADER_BYTES = 16 << 20
 MAX_JSON_DEPTH = 64
 
-_SEAL = "checksum"
+_CHECKSUM = "checksum"
 
 
 @dataclass(frozen=True)
 class FileRecord:
-    """A file's digest, and the cheap facts that vouch for it without reading it again."""
+    """A file's digest, and the stat fields that show it unchanged without reading it again."""
 
     digest: str
     size: int
@@ -36,17 +36,26 @@ class FileRecord:
         status = path.stat()
         return cls(file_digest(path), status.st_size, status.st_mtime_ns, status.st_ino)
 
-    def matches(self, path: Path) -> bool:
+    def matches(self, path: Path, checked_ns: int | None = None) -> bool:
         # Path.is_file raises on a name that is too long, which a damaged manifest can hold.
         if not os.path.isfile(path) or (status := path.stat()).st_size != self.size:  # noqa: PTH113
             return False
         untouched = (status.st_mtime_ns, status.st_ino) == (self.mtime_ns, self.inode)
+        if checked_ns is not None and status.st_ctime_ns > checked_ns:
+            untouched = False
         return untouched or file_digest(path) == self.digest
 
 
-def damaged(folder: Path, records: Mapping[str, FileRecord]) -> str | None:
-    """The name of the first file that is missing or differs from its record."""
-    return next((name for name, kept in records.items() if not kept.matches(folder / name)), None)
+def damaged(
+    folder: Path, records: Mapping[str, FileRecord], checked_ns: int | None = None
+) -> str | None:
+    """The name of the first file that is missing or differs from its record.
+
+    An edit can restore a file's mtime, but not its ctime. With `checked_ns`, when the files were
+    last known to be sound, any whose ctime is later is read again.
+    """
+    unlike = (name for name, kept in records.items() if not kept.matches(folder / name, checked_ns))
+    return next(unlike, None)
 
 
 def outside(names: Iterable[str]) -> str | None:
@@ -80,6 +89,16 @@ def files_under(folder: Path) -> Iterator[str]:
     return (path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
 
 
+def statuses_under(folder: Path) -> dict[str, os.stat_result]:
+    """The same with each file's lstat, for a folder that other runs may be changing."""
+    statuses = {}
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(FileNotFoundError):
+                statuses[path.relative_to(folder).as_posix()] = path.lstat()
+    return statuses
+
+
 def flush(path: Path) -> None:
     """Force a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -87,27 +106,6 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def link_or_copy(source: Path, target: Path, record: FileRecord) -> FileRecord:
-    """Put a recorded file at `target`, and return the record that fits it there."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:  # another file system, or one with no hard links
-        shutil.copyfile(source, target)
-        flush(target)
-    status = target.stat()
-    return FileRecord(record.digest, record.size, status.st_mtime_ns, status.st_ino)
-
-
-def replace_folder(new: Path, target: Path, trash: Path) -> None:
-    """Rename `new` to `target`, which at no moment holds a mixture of old and new files."""
-    if target.exists():
-        target.rename(trash)
-    new.rename(target)
-    flush(target.parent)
-    shutil.rmtree(trash, ignore_errors=True)
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -141,31 +139,40 @@ def parse_json(text: str | bytes, kind: type[T], where: str) -> T:
     return value
 
 
-def write_json(path: Path, value: object) -> None:
-    """Write JSON so that a reader sees the old file or the new one, never a part."""
+def json_values(value: object) -> Any:
+    """A value as it would be read back from JSON."""
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
     aside = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        aside.write_bytes(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)) + b"\n")
+        aside.write_bytes(data)
         aside.replace(path)
     except BaseException:
         aside.unlink(missing_ok=True)
         raise
 
 
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(value, enc_hook=str)) + b"\n")
+
+
 def write_manifest(path: Path, manifest: object) -> None:
     """Write a dataclass to the disk as JSON, with a checksum of its values."""
-    values = msgspec.json.decode(msgspec.json.encode(manifest, enc_hook=str))
-    write_json(path, values | {_SEAL: value_digest(values)})
+    values = json_values(manifest)
+    write_json(path, values | {_CHECKSUM: value_digest(values)})
     flush(path)
 
 
 def read_manifest(path: Path, kind: type[T]) -> T:
-    """The checksum is optional: the first manifests of format 1 have none."""
+    """Read what `write_manifest` wrote, and refuse it if a value has changed since."""
     text = read_text(path, MAX_JSON_BYTES)
-    manifest, values = parse_json(text, kind, str(path)), parse_json(text, dict, str(path))
-    if _SEAL in values and values.pop(_SEAL) != value_digest(values):
-        raise ShardwrightError(f"{path} has been altered: it does not match its checksum.")
-    return manifest
+    values = parse_json(text, dict, str(path))
+    if values.pop(_CHECKSUM, None) != value_digest(values):
+        raise ShardwrightError(f"{path} has been altered: its checksum is missing or wrong.")
+    return parse_json(text, kind, str(path))
 
 
 def _check_depth(value: object) -> None:

@@ -1,5 +1,6 @@
 """The GPUs of this machine, found without importing torch."""
 
+import contextlib
 import math
 import os
 import platform
@@ -19,7 +20,7 @@ class Gpu:
     memory_bytes: int
     capability: tuple[int, int]
     bandwidth: float
-    """Bytes a second, by the data sheet."""
+    """Bytes a second, by the data sheet. For a MIG slice, that of its whole card."""
 
 
 @cache
@@ -45,6 +46,8 @@ def free_for_each(ranks: int) -> int:
 
 
 def settle_device(device: str) -> str:
+    if device != "cpu" and not local_gpus() and torch_has_cuda():
+        _refuse_unknown_slice()
     if device == "cpu" or (device == "auto" and not local_gpus()):
         return "cpu"
     if not local_gpus():
@@ -83,8 +86,18 @@ def machine(device: str) -> list[object]:
     return [platform.node(), resources.cores(), *numerics(device)]
 
 
+def _refuse_unknown_slice() -> None:
+    """Whoever names a slice means to use it, so `auto` must not take the CPU."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()).startswith("MIG-"):
+        raise ShardwrightError(
+            f"CUDA_VISIBLE_DEVICES={visible} names no MIG slice of this machine. Take a name from "
+            "`nvidia-smi -L`, or use device=cpu."
+        )
+
+
 @cache
 def _handles() -> list[Any]:
+    """NVML's handle of each device that CUDA will see: a whole card, or a MIG slice of one."""
     if not torch_has_cuda():
         return []
     import pynvml
@@ -93,25 +106,62 @@ def _handles() -> list[Any]:
         pynvml.nvmlInit()
     except pynvml.NVMLError:  # no driver
         return []
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return handles
-    return [
-        handle
-        for wanted in filter(None, map(str.strip, visible.split(",")))
-        for index, handle in enumerate(handles)
-        if wanted == str(index)
-        or (wanted[0] == "G" and pynvml.nvmlDeviceGetUUID(handle).startswith(wanted))
-    ]
+    cards = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(cards)))))
+    handles = []
+    for name in map(str.strip, visible.split(",")):
+        if (handle := _named(name, cards)) is None:
+            break  # CUDA ignores everything from the first name that it does not know
+        handles.append(handle)
+    # Given MIG slices, CUDA offers no whole card, and with most drivers only the first slice.
+    slices = [piece for handle in handles for piece in _slices(handle)]
+    return slices[:1] or handles
+
+
+def _named(name: str, cards: list[Any]) -> Any:
+    """The device for an index, GPU-UUID, MIG-UUID or MIG-GPU-UUID/GI/CI, or else None."""
+    import pynvml
+
+    if name.isdecimal():
+        return cards[int(name)] if int(name) < len(cards) else None
+    if not name.startswith(("GPU-", "MIG-")):
+        return None
+    for card in cards:
+        uuid = pynvml.nvmlDeviceGetUUID(card)
+        if uuid.startswith(name):
+            return card
+        for piece in _slices(card):
+            instance = pynvml.nvmlDeviceGetGpuInstanceId(piece)
+            old_name = f"MIG-{uuid}/{instance}/{pynvml.nvmlDeviceGetComputeInstanceId(piece)}"
+            if name == old_name or pynvml.nvmlDeviceGetUUID(piece).startswith(name):
+                return piece
+    return None
+
+
+def _slices(handle: Any) -> list[Any]:
+    """The MIG slices of a card. A slice stands for itself."""
+    import pynvml
+
+    slices = []
+    with contextlib.suppress(pynvml.NVMLError):  # a card without MIG
+        if pynvml.nvmlDeviceIsMigDeviceHandle(handle):
+            return [handle]
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with contextlib.suppress(pynvml.NVMLError):  # no slice has that index
+                slices.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index))
+    return slices
 
 
 def _describe(handle: Any) -> Gpu:
     import pynvml
 
-    megahertz = pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
+    card = handle
+    if _slices(handle):  # only the card answers about its capability and its clock
+        card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+    megahertz = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM)
     return Gpu(
-        pynvml.nvmlDeviceGetName(handle),
-        pynvml.nvmlDeviceGetMemoryInfo(handle).total,
-        tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
-        2e6 * megahertz * pynvml.nvmlDeviceGetMemoryBusWidth(handle) / 8,
+        name=pynvml.nvmlDeviceGetName(handle),
+        memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+        capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(card)),
+        bandwidth=2e6 * megahertz * pynvml.nvmlDeviceGetMemoryBusWidth(card) / 8,
     )

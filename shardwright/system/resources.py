@@ -58,6 +58,11 @@ def existing_parent(path: Path) -> Path:
     return next(level for level in (path, *path.parents) if level.exists())
 
 
+def file_system(path: Path) -> int:
+    """The device that holds a path, or would hold it."""
+    return existing_parent(path).stat().st_dev
+
+
 def free_disk(path: Path) -> int:
     return shutil.disk_usage(existing_parent(path)).free
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.backends.tensorrt import library, reports
-from shardwright.backends.tensorrt.cache import Entry
+from shardwright.backends.tensorrt.cache import CacheFile
 from shardwright.engines.manifest import Limits, Target
 from shardwright.system import hardware
 from shardwright.system.errors import ShardwrightError
@@ -40,7 +40,7 @@ class Compiler:
     def plan(self, graph: Graph, advance: Advance) -> bytes:
         """Built only if no rank of any run in this store has built it. The advances add up to 1."""
         key = [_SETTINGS, self._maker, self._profiles, graph.onnx, graph.workspace_bytes]
-        kept = Entry.of(self._store, "plan", key)
+        kept = CacheFile.of(self._store, "plan", key)
         with kept.held():
             if plan := kept.read():
                 log.info("%s: reused", graph.name)
@@ -82,7 +82,7 @@ class Compiler:
     @contextlib.contextmanager
     def _timings(self, config: Any) -> Iterator[None]:
         """Only data-centre TensorRT times kernels. The lock also gives it the GPU to itself."""
-        kept = Entry.of(self._store, "timings", self._maker)
+        kept = CacheFile.of(self._store, "timings", self._maker)
         with kept.held():
             for stored in (kept.read(), b""):  # it refuses what another driver or device measured
                 timings = config.create_timing_cache(stored)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwright.backends.tensorrt import library, reports, signature
-from shardwright.backends.tensorrt.cache import Entry
+from shardwright.backends.tensorrt.cache import CacheFile
 from shardwright.backends.tensorrt.signature import INPUT, OUTPUT, RESIDUAL
 from shardwright.engines.manifest import Manifest
 from shardwright.kernels.capture_sizes import graph_sizes
@@ -106,7 +106,7 @@ class _Kernels:
 
     def __init__(self, trt: Any, engine: Any, plan: bytes, device: torch.device) -> None:
         key = [plan, torch.cuda.get_device_name(device)]
-        self._entry = Entry.of(platformdirs.user_cache_path("shardwright"), "kernels", key)
+        self._entry = CacheFile.of(platformdirs.user_cache_path("shardwright"), "kernels", key)
         self._trt, self._owner, self._kept = trt, engine.create_runtime_config(), self._entry.read()
         self._cache = self._owner.create_runtime_cache()
         if self._kept:
