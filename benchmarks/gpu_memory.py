@@ -47,7 +47,7 @@ def main(folder):
         state = [*vars(worker._requests).values(), *vars(worker._requests.sampler).values()]
         peaks["sampler"] += sum(tensor.nbytes for tensor in state if torch.is_tensor(tensor))
         planned = memory.fixed_bytes(engine.manifest, worker.layout)
-        cache = engine.worker_info.pages * memory.page_bytes(engine.manifest, worker.layout)
+        cache = engine.worker_info.pages * worker.cache_config.page_bytes(worker.layout)
         peaks["all"] = free - torch.cuda.mem_get_info()[0] - cache
         planned["all"] = sum(planned.values())
     for name, peak in peaks.items():

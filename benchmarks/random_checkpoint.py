@@ -16,10 +16,9 @@ from shapes import SHAPES
 
 from shardwright.checkpoints import safetensors
 from shardwright.formats.floats import from_float32
-from shardwright.models.config import Corrections, corrected, model_spec
-from shardwright.models.families import family_of, meta
-from shardwright.models.families.family import Origin
-from shardwright.models.tensors import model_tensors
+from shardwright.models.config import Corrections, read_model
+from shardwright.models.families import meta
+from shardwright.models.families.registry import family_of
 
 POOL = 1 << 24
 BLOCK = 1 << 20
@@ -27,14 +26,12 @@ BLOCK = 1 << 20
 
 def stored_shapes(config, spec):
     """For each part of the model, its tensors' names and shapes as the family stores them."""
-    origins, parts = family_of(config).origins(spec, config), {}
-    for tensor in model_tensors(spec):
-        origin = origins[tensor.module]
-        origin = Origin(origin) if isinstance(origin, str) else origin
-        shape = tensor.shape(spec)
-        shape = (origin.rows.total, *shape[1:]) if origin.rows else shape
-        if not (spec.tied and tensor.module == "logits"):
-            name = f"{origin.module.format(tensor.layer)}.{tensor.kind}"
+    family, parts = family_of(config), {}
+    for tensor in spec.tensors():
+        origin = family.origin_of(tensor, config, spec)
+        shape = (origin.rows.total, *tensor.shape[1:]) if origin.rows else tensor.shape
+        if not (spec.tied and tensor.role == "head"):
+            name = f"{origin.module}.{tensor.kind}"
             parts.setdefault(tensor.part, {})[name] = shape[::-1] if origin.transposed else shape
     return list(parts.values())
 
@@ -53,8 +50,8 @@ def blocks(name, shape, dtype):
 
 
 def full_name(name, spec):
-    prefix = "model" if spec.norm == "rms" and spec.family != "qwen" else "transformer"
-    return name if name.startswith("lm_head") else f"{prefix}.{name}"
+    prefix = family_of({"model_type": spec.family}).exported_prefix
+    return name if name.startswith("lm_head") else prefix + name
 
 
 def write_safetensors(path, shapes, spec, sparse):
@@ -114,18 +111,19 @@ def write_hugging_face(folder, config, spec, kind, sparse):
 
 
 def write_meta(folder, spec, count, sparse):
+    attention, mlp = spec.layers[0].mixer, spec.layers[0].feed_forward
     params = {
         "dim": spec.hidden,
-        "n_layers": spec.layers,
-        "n_heads": spec.heads,
-        "n_kv_heads": spec.kv_heads,
+        "n_layers": len(spec.layers),
+        "n_heads": attention.heads,
+        "n_kv_heads": attention.kv_heads,
     }
     params |= {
         "vocab_size": spec.vocab,
-        "norm_eps": spec.norm_eps,
+        "norm_eps": spec.final_norm.eps,
         "rope_theta": spec.rope.rope_theta,
     }
-    params |= {"multiple_of": 256, "ffn_dim_multiplier": spec.mlp_width / (8 * spec.hidden // 3)}
+    params |= {"multiple_of": 256, "ffn_dim_multiplier": mlp.width / (8 * spec.hidden // 3)}
     (folder / "params.json").write_text(json.dumps(params))
     shapes = {}
     for part in stored_shapes(params | {"model_type": meta.MODEL_TYPE}, spec):
@@ -156,7 +154,8 @@ def main():
     config |= {
         key: json.loads(value) for key, value in (pair.split("=", 1) for pair in options.set)
     }
-    spec = model_spec(corrected(config, Corrections()), Corrections())
+    model = read_model(config, Corrections())
+    spec, config = model.spec, model.config
     options.folder.mkdir(parents=True)
     if options.format == "meta":
         write_meta(options.folder, spec, options.files, options.sparse)

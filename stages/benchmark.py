@@ -4,11 +4,11 @@ from importlib import metadata
 from itertools import product
 from typing import Any
 
-from shardwright.backends.tensorrt.library import why_plans_cannot_run
+from shardwright.backends.registry import backend_of
 from shardwright.engines import artifacts
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
-from shardwright.planning import host
+from shardwright.planning.validation import engine_fits
 from shardwright.runtime.cache_config import CacheConfig
 from shardwright.system import hardware
 from shardwright.system.seeds import SEEDS
@@ -21,11 +21,9 @@ _DEFAULTS = {
 
 def survey(inputs: artifacts.Inputs, memory: int, device: str, sweep: dict[str, Any]) -> Survey:
     manifest, place = artifacts.built(inputs), hardware.settle_device(device)
-    if manifest.target.backend == "tensorrt" and (
-        reason := why_plans_cannot_run(manifest.target, place)
-    ):
-        return Survey(skip=f"the TensorRT plans cannot run here: {reason}")
-    if not host.engine_fits(manifest, place, memory):
+    if caveat := backend_of(manifest).caveat(manifest.target, place):
+        return Survey(skip=f"what was built cannot run here. {caveat}")
+    if not engine_fits(manifest, place, memory):
         return Survey(
             skip="the whole engine does not fit in this machine's memory, or in memory.host"
         )

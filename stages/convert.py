@@ -9,7 +9,6 @@ from shardwright.checkpoints.source import Source
 from shardwright.engines.artifacts import MODEL, SOURCE, VIEWS, Inputs, Model
 from shardwright.engines.folder import TOKENIZER
 from shardwright.models.config import Corrections
-from shardwright.models.tensors import parameter_count
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
 from shardwright.system.files import read_json, write_json
@@ -37,12 +36,13 @@ def run(context: Context, **corrections: Any) -> dict[str, Any]:
     if converted.tokenizer:
         converted.tokenizer.save(context.output / TOKENIZER)
     spec = checkpoint.spec
-    write_json(context.output / MODEL, Model(source.name, source.revision, spec, converted.spec))
+    model = Model(source.name, source.revision, spec, converted.spec, checkpoint.scheme)
+    write_json(context.output / MODEL, model)
     write_json(context.output / VIEWS, checkpoint)
     return {
         "family": spec.family,
-        "parameters": parameter_count(spec),
+        "parameters": spec.parameter_count,
         "dtype": spec.dtype,
         "tokenizer": converted.spec.source,
-        "notes": converted.notes,
+        "notes": [*checkpoint.notes, *converted.notes],
     }

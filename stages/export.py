@@ -6,7 +6,7 @@ from typing import Any
 from shardwright.engines import artifacts
 from shardwright.exporting import layout
 from shardwright.exporting.writing import write_part
-from shardwright.models.config import CONFIG
+from shardwright.models.families.registry import CONFIG
 from shardwright.pipelines.context import Context
 from shardwright.planning import host
 from shardwright.system.files import write_json

@@ -1,6 +1,5 @@
-"""Quantize whole matrices. Plain rounding finds only scales: each rank rounds its own slice."""
+"""Quantize whole matrices. Round-to-nearest finds only scales: each rank rounds its own slice."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -9,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from shardwright.engines import artifacts
 from shardwright.engines.folder import TOKENIZER
+from shardwright.models.scheme import Scheme
 from shardwright.models.shards import part_file
-from shardwright.models.tensors import Tensor, layer_part, model_tensors
+from shardwright.models.tensors import TensorSpec, layer_part
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
 from shardwright.planning import host
-from shardwright.quantization.scheme import Scheme
 from shardwright.quantization.settings import Settings, choose_scheme
 from shardwright.system import files, hardware, resources
 from shardwright.tokenization.datasets import Dataset
@@ -32,18 +31,25 @@ def survey(inputs: artifacts.Inputs, memory: int, device: str, recipe: dict[str,
 
 
 def run(context: Context, device: str, recipe: dict[str, Any]) -> dict[str, Any]:
-    spec, settings = artifacts.model(context.inputs).spec, Settings(**recipe)
-    scheme = choose_scheme(spec, settings)
+    model, settings = artifacts.model(context.inputs), Settings(**recipe)
+    scheme = choose_scheme(model.spec, settings, model.scheme)
     files.write_json(context.output / artifacts.SCHEME, scheme)
-    metrics = {key: value for key, value in vars(scheme).items() if key != "floats"}
+    formats = scheme.distinct_formats
+    metrics: dict[str, Any] = {
+        "method": scheme.method,
+        "group_size": formats[0].group_size if formats else None,
+        "zero_points": any(format.zero_point for format in formats),
+        "head": scheme.quantizes_head,
+    }
     if settings.method == "none":
         return metrics
-    matrices, reports = list(filter(scheme.applies_to, model_tensors(spec))), list["Report"]()
+    matrices = [tensor for tensor in model.spec.tensors() if scheme.format_of(tensor)]
+    reports: list[Report] = []
     if settings.calibrates:
         metrics["calibration_tokens"], reports = _calibrate(context, scheme, settings, device)
         matrices = [tensor for tensor in matrices if not tensor.is_layer_matrix]
     merged: Report = {"relative_errors": {}}
-    for report in (*reports, *_round_plainly(context, scheme, matrices)):
+    for report in (*reports, *_round_to_nearest(context, scheme, matrices)):
         for kind, figures in report.items():
             merged.setdefault(kind, {}).update(figures)
     worst = max(merged["relative_errors"].values(), default=0.0)
@@ -54,11 +60,13 @@ def _dataset(settings: Settings) -> Dataset:
     return Dataset.locate(str(settings.calibration), "quantize.calibration", settings.column)
 
 
-def _round_plainly(context: Context, scheme: Scheme, matrices: list[Tensor]) -> Iterable["Report"]:
+def _round_to_nearest(
+    context: Context, scheme: Scheme, matrices: list[TensorSpec]
+) -> Iterable["Report"]:
     from shardwright.quantization.scales import write_scales
 
     checkpoint = artifacts.checkpoint(context.inputs)
-    advance = context.progress(sum(math.prod(t.shape(checkpoint.spec)) for t in matrices))
+    advance = context.progress(sum(tensor.size for tensor in matrices))
     pace = host.scanning(context.memory, context.threads)
     write = partial(
         write_scales,
@@ -90,7 +98,7 @@ def _calibrate(
 
     result = QuantizedCheckpoint(artifacts.checkpoint(context.inputs), scheme, context.output)
     found = replace(settings, windows=len(windows), window=len(windows[0]))
-    layers = range(model.spec.layers)
+    layers = range(len(model.spec.layers))
     spill = context.scratch if spills(model.spec, found, device, context.memory) else None
     calibrator = Calibrator(result, windows, device, spill, context.progress(len(layers)))
     reports: list[Report] = []

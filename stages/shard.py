@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any
 
 from shardwright.engines import artifacts
-from shardwright.models.layout import Parallel, rank_layouts
+from shardwright.models.layout import rank_layouts
+from shardwright.models.parallel import Parallel
 from shardwright.models.shards import part_file, rank_parts
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
@@ -29,4 +30,4 @@ def run(context: Context, tp: int, pp: int) -> dict[str, Any]:
     largest_first = sorted(parts, key=sizes.__getitem__, reverse=True)
     writers = {part_file(part): partial(write, shards=parts[part]) for part in largest_first}
     context.write_files(writers, pace.threads)
-    return {"bytes": sum(sizes.values()), "layers": len(layout.layers), "heads": len(layout.heads)}
+    return {"bytes": sum(sizes.values()), "layers": len(layout.layers)}

@@ -6,7 +6,7 @@ from typing import Any
 from shardwright.engines import artifacts
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
-from shardwright.planning import host
+from shardwright.planning.validation import engine_fits
 from shardwright.system import hardware
 
 
@@ -24,7 +24,7 @@ def run(context: Context, device: str, checks: dict[str, Any]) -> dict[str, Any]
         artifacts.quantized(context.inputs),
         Settings(**checks),
         device,
-        host.engine_fits(contents.manifest, device, context.memory),
+        engine_fits(contents.manifest, device, context.memory, checks["window"]),
         context.scratch,
         context.progress,
     )

@@ -12,13 +12,15 @@ from pathlib import Path
 import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from shardwright import ShardwrightError
 from shardwright.checkpoints import convert, source
 from shardwright.cli import recipes
 from shardwright.engines.folder import open_manifest
 from shardwright.models.config import Corrections
-from shardwright.models.layout import Parallel, rank_layouts
+from shardwright.models.layout import rank_layouts
+from shardwright.models.parallel import Parallel
 from shardwright.pipelines.store import ArtifactDir
 from shardwright.planning import plan
 from shardwright.system import files
@@ -98,18 +100,15 @@ def checkpoint(path):
 
 def config(path):
     """What a run does with the config before any stage."""
-    model = RECIPE["model"] | {"source": str(path.parent)}
-    spec = plan.spec_of(RECIPE | {"model": model})
-    plan.plan(RECIPE, ["shard", "validate"], spec)
+    model = plan.source_model(replace(RECIPE, model=replace(RECIPE.model, source=str(path.parent))))
+    plan.plan(RECIPE, ["shard", "validate"], model)
     checkpoint(path)
 
 
 def derive(spec):
     rank_layouts(spec, Parallel())
-    for layer in range(spec.layers):
-        spec.window(layer), spec.score_scale(layer)
-    if spec.rope:
-        assert all(0 <= turn < float("inf") for turn in spec.rope.frequencies(2 * spec.context))
+    for rope in spec.ropes:
+        assert all(0 <= turn < float("inf") for turn in rope.frequencies(2 * spec.context))
 
 
 def engine(path):
@@ -161,7 +160,7 @@ def torment(read, path, examples):
 
 
 if __name__ == "__main__":
-    RECIPE = recipes.load(["device=cpu"]).as_dict()
+    RECIPE = recipes.load(["device=cpu"])
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     for name in sys.argv[3:]:
         torment(globals()[sys.argv[1]], Path(name), int(sys.argv[2]))

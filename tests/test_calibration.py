@@ -12,10 +12,10 @@ from harness import CALIBRATION, assert_matches, logprobs, weights_of
 from safetensors.torch import load_file
 
 from shardwright import ShardwrightError
-from shardwright.calibration import solving
+from shardwright.calibration import smoothing, solving
 from shardwright.calibration.layers import Calibrator
+from shardwright.formats.weights import WeightFormat
 from shardwright.planning import calibration
-from shardwright.quantization.scheme import Scheme
 from shardwright.validation.samples import DEFAULT_TEXT
 
 WEIGHTS = Path("model/model.safetensors")
@@ -44,23 +44,26 @@ def test_every_family_loses_less_than_with_plain_rounding(shop, family):
     assert kl(shop, "quantize=smoothquant", "parallel.tp=3") < 0.1 * plain
 
 
-@pytest.mark.parametrize("family", ["llama-biased-tied", "gpt2", "falcon-one-norm", "qwen3"])
+@pytest.mark.parametrize(
+    "family", ["llama-biased-tied", "gpt2", "falcon-one-norm", "qwen3", "gemma3"]
+)
 def test_scaling_alone_changes_no_output(shop, family, monkeypatch):
     """The float model with the scaled vectors and matrices is the source's model."""
     model, seen = tiny.save(family, shop.folder / "model", tokenizer=True), []
-    run_layer = Calibrator._run_floats
+    run_layer = Calibrator._run_float
 
     def twice(self, weights):
-        before, inputs = run_layer(self, weights)
-        scaled = {name: tensor.clone() for name, tensor in weights.items()}
-        self._balancer.balance(scaled, inputs, set(inputs))
+        inputs, scaled = self._float_stream, {name: one.clone() for name, one in weights.items()}
+        targets, magnitudes = run_layer(self, weights)
+        before, self._float_stream = self._float_stream, inputs
+        formats = dict.fromkeys(magnitudes, self._result.scheme.distinct_formats[0])
+        smoothing.smooth(self._spec.layers[self._layer], scaled, magnitudes, formats)
         seen.append(not torch.equal(scaled["out.weight"], weights["out.weight"]))
-        torch.testing.assert_close(
-            [*run_layer(self, scaled)[0][-1]], [*before[-1]], atol=1e-4, rtol=0
-        )
-        return before, inputs
+        run_layer(self, scaled)
+        torch.testing.assert_close([*self._float_stream], [*before], atol=1e-4, rtol=0)
+        return targets, magnitudes
 
-    monkeypatch.setattr(Calibrator, "_run_floats", twice)
+    monkeypatch.setattr(Calibrator, "_run_float", twice)
     shop.build("quantize=smoothquant", *CALIBRATION)
     assert seen == [True] * model.config.num_hidden_layers
 
@@ -69,17 +72,18 @@ def test_feedback_is_the_published_algorithm():
     """Against the update of the GPTQ paper, which takes the inverse Hessian column by column."""
     torch.manual_seed(0)
     x = torch.randn(400, 96) @ (torch.eye(96) + torch.randn(96, 96) / 8)
-    weight, grid = torch.randn(12, 96), solving.Quantizer(Scheme("gptq", 32), "float32")
-    curvature, scales = solving.Hessian.of(x.T @ x), grid.peak_scales(weight)
-    left, inverse = weight.double(), curvature.hessian.double().inverse()
+    weight, grid = torch.randn(12, 96), solving.Quantizer(WeightFormat("int4", 32, "float32"))
+    sums, scales = x.T @ x, grid.round_to_nearest(weight).scales
+    curvature = solving.Hessian.of(sums)  # which damps `sums`
+    left, inverse = weight.double(), sums.double().inverse()
     expected = torch.empty(12, 96, dtype=torch.int8)
-    for column in curvature.hessian.diagonal().argsort(descending=True).tolist():
+    for column in sums.diagonal().argsort(descending=True).tolist():
         step = scales[:, column // 32]
         expected[:, column] = (left[:, column] / step).round().clamp(-8, 7)
         shares = inverse[column] / inverse[column, column]
         left -= (left[:, column] - expected[:, column] * step).outer(shares)
         inverse -= inverse[:, column].outer(shares)
-    assert torch.equal(grid.with_feedback(weight, scales, curvature).values, expected)
+    assert torch.equal(grid.gptq(weight, scales, curvature).values, expected)
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "smoothquant"])

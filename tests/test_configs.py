@@ -1,6 +1,5 @@
 """Published configs, with their traps, and the parameter counts that their publishers give."""
 
-import logging
 import math
 
 import pytest
@@ -10,12 +9,11 @@ import transformers
 from harness import assert_matches
 
 from shardwright import ShardwrightError
-from shardwright.models.config import Corrections, corrected, model_spec
-from shardwright.models.tensors import parameter_count
+from shardwright.models.config import Corrections, read_model
 
 
 def spec_of(config, **corrections):
-    return model_spec(corrected(config, Corrections(**corrections)), Corrections(**corrections))
+    return read_model(config, Corrections(**corrections)).spec
 
 
 def llama(kind, hidden, width, layers, heads, kv_heads, vocab, **rest):
@@ -47,7 +45,18 @@ FALCON = {"hidden_size": 4544, "vocab_size": 65024, "multi_query": True}
 QWEN25 = llama(
     "qwen2", 3584, 18944, 28, 28, 4, 152064, sliding_window=131072, use_sliding_window=False
 )
+GEMMA3_27B = {
+    "model_type": "gemma3",
+    "text_config": {
+        **llama("gemma3_text", 5376, 21504, 62, 32, 16, None, head_dim=128),
+        "query_pre_attn_scalar": 168,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+        "sliding_window": 1024,
+    },
+}
 PUBLISHED = [
+    (9_241_705_984, llama("gemma2", 3584, 14336, 42, 16, 8, 256000)),
+    (27_009_346_304, GEMMA3_27B),
     (6_738_415_616, LLAMA),
     (68_976_648_192, llama("llama", 8192, 28672, 80, 64, 8, 32000)),
     (68_976_648_192, meta(8192, 80, 64, multiple_of=4096, ffn_dim_multiplier=1.3, vocab_size=-1)),
@@ -99,11 +108,11 @@ PUBLISHED = [
 
 @pytest.mark.parametrize(("count", "config"), PUBLISHED)
 def test_parameter_count(count, config):
-    assert parameter_count(spec_of(config)) == count
+    assert spec_of(config).parameter_count == count
 
 
 def test_a_window_that_is_off():
-    assert spec_of(QWEN25).windows == ()
+    assert {layer.mixer.window for layer in spec_of(QWEN25).layers} == {0}
 
 
 def test_each_spelling_gives_one_spec():
@@ -144,11 +153,12 @@ def test_refusals(change, message):
 
 
 @pytest.mark.parametrize(("dim", "factor"), [(4096, 8), (2048, 32), (3072, 32)])
-def test_metas_scaled_rope(dim, factor, caplog):
+def test_metas_scaled_rope(dim, factor):
     params = meta(dim, 2, dim // 128, use_scaled_rope=True, rope_theta=5e5)
-    with caplog.at_level(logging.INFO):
-        rope = spec_of(params).rope
-    assert f"factor {factor}" in caplog.text
+    model = read_model(params, Corrections())
+    rope = model.spec.rope
+    assert f"Inferred rope_scaling_factor={factor}," in " ".join(model.notes)
+    assert spec_of(params, overrides={"rope_scaling_factor": 4}).rope.factor == 4
     scaling = {
         "rope_type": "llama3",
         "low_freq_factor": 1.0,

@@ -8,7 +8,7 @@ import torch
 from harness import CALIBRATION, assert_matches
 
 from shardwright import Engine
-from shardwright.models.layout import Parallel
+from shardwright.models.parallel import Parallel
 from shardwright.runtime import worker
 from shardwright.runtime.collectives import NcclCollectives
 

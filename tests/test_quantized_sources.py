@@ -112,7 +112,7 @@ def test_gptq(shop, family, form):
     model = save_gptq(family, **form)
     words = ("model.dtype=float32", "parallel.tp=3", "until=validate", "validate.window=40")
     with shop.engine(*words) as engine:
-        assert engine.manifest.scheme.zero_points != form.get("sym", False)
+        assert engine.manifest.scheme.distinct_formats[0].zero_point != form.get("sym", False)
         assert_matches(engine, model)
 
 

@@ -13,12 +13,18 @@ from hypothesis import strategies as st
 
 from shardwright.checkpoints import reading
 from shardwright.formats import floats
+from shardwright.formats.dequantize import dequantize, pack
+from shardwright.formats.weights import WeightFormat
 from shardwright.kernels import linear
-from shardwright.models.layout import Parallel, rank_layouts
+from shardwright.models.attention import Attention
+from shardwright.models.layer import LayerSpec
+from shardwright.models.layout import rank_layouts
+from shardwright.models.mlp import Mlp
+from shardwright.models.norms import NormSpec
+from shardwright.models.parallel import Parallel
 from shardwright.models.spec import ModelSpec
 from shardwright.planning import host
 from shardwright.quantization import rounding
-from shardwright.quantization.scheme import Scheme
 
 quick = settings(max_examples=150, derandomize=True, deadline=None)
 sizes = st.integers
@@ -37,29 +43,25 @@ sizes = st.integers
 def test_everything_has_exactly_one_owner(kv_heads, group, width, vocab, layers, tp, pp):
     heads = kv_heads * group
     assume(tp <= min(heads, width) and pp <= layers)
+    attention = Attention(heads=heads, kv_heads=kv_heads, head_dim=4)
+    mlp, norm = Mlp(width=width, activation="silu", gated=True), NormSpec("rms", 1e-5)
+    layer = LayerSpec(mixer=attention, feed_forward=mlp, norm=norm)
     spec = ModelSpec(
-        family="x",
-        layers=layers,
-        hidden=8,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=4,
-        mlp_width=width,
-        vocab=vocab,
-        context=8,
+        family="x", layers=(layer,) * layers, hidden=8, vocab=vocab, context=8, final_norm=norm
     )
     ranks = rank_layouts(spec, Parallel(tp, pp))
     stage, stages = ranks[:tp], [rank.layers for rank in ranks[::tp]]
     assert [layer for own in stages for layer in own] == list(range(layers))
     assert max(map(len, stages)) - min(map(len, stages)) <= 1
-    assert [head for rank in stage for head in rank.heads] == list(range(heads))
-    assert [column for rank in stage for column in rank.mlp] == list(range(width))
+    split = [(*attention.rank_heads(rank.tp), mlp.rank_features(rank.tp)) for rank in stage]
+    assert [head for own, _, _ in split for head in own] == list(range(heads))
+    assert [column for _, _, own in split for column in own] == list(range(width))
     assert [token for rank in stage for token in rank.vocab][:vocab] == list(range(vocab))
-    for rank in stage:
-        served = Counter(head // group for head in rank.heads)
-        assert list(served) == list(rank.kv_heads)
+    for own_heads, own_kv_heads, columns in split:
+        served = Counter(head // group for head in own_heads)
+        assert list(served) == list(own_kv_heads)
         assert len(set(served.values())) == 1
-        assert rank.mlp
+        assert columns
 
 
 def test_impossible_layouts_list_the_possible(shop, llama):
@@ -108,25 +110,20 @@ def test_the_block_size_never_changes_a_byte(shop, monkeypatch, family, method):
     st.floats(-2, 2),
 )
 def test_rounding_is_within_a_step(form, dtype, seed, exponent):
-    scheme = Scheme(*form)
+    format = WeightFormat(*form, scale_dtype=dtype)
     block = (np.random.default_rng(seed).normal(size=(5, 32)) * 10**exponent).astype(np.float32)
     block[1], block[2, :8] = 0, 0
-    scales = rounding.find_scales(rounding.find_peaks(block, scheme), scheme, dtype)
-    stored = rounding.quantize(block.copy(), scales, scheme)
-    back, step = (
-        rounding.dequantize(stored, scales),
-        abs(floats.to_float32(scales)).repeat(32 // scales.shape[1], 1),
-    )
+    scales = rounding.find_scales(rounding.find_peaks(block, format), format)
+    values = rounding.quantize(block.copy(), scales, format)
+    back = dequantize(format, pack(format, values), scales)
+    step = abs(floats.to_float32(scales)).repeat(32 // scales.shape[1], 1)
     assert not back[block == 0].any()
-    assert (
-        abs(back - block)
-        <= (abs(block) / 15 + step / 500 if scheme.method == "fp8" else 1.01 * step)
-    ).all()
-    as_torch = torch.from_numpy(rounding.pack(stored, scheme)).view(getattr(torch, scheme.storage))
-    assert np.array_equal(
-        linear.dequantize(scheme.format, as_torch, torch.from_numpy(floats.to_float32(scales))),
-        back,
-    )
+    allowed = abs(block) / 15 + step / 500 if format.element == "fp8" else 1.01 * step
+    assert (abs(back - block) <= allowed).all()
+    assert np.array_equal(dequantize(format.unpacked, values, scales), back)
+    stored = torch.from_numpy(pack(format, values)).view(getattr(torch, format.storage))
+    as_floats = torch.from_numpy(floats.to_float32(scales))
+    assert np.array_equal(linear.dequantize(format.element, stored, as_floats), back)
 
 
 def test_float_conversions_agree_with_torch():

@@ -9,7 +9,7 @@ from test_quantized_sources import INT4, PER_TOKEN, compress, replace_matrices, 
 from shardwright.formats.weights import WeightFormat
 from shardwright.kernels.linear import linear
 from shardwright.kernels.operands import Linear
-from shardwright.models.blocks import Block
+from shardwright.models.ops import DenseBlock
 from shardwright.models.shards import Shard
 from shardwright.system import hardware
 
@@ -100,7 +100,7 @@ def test_a_source_that_is_already_quantized(shop, save, zero_points):
     save()
     scheme, _ = compare_backends(shop, "model.dtype=float32", "parallel.tp=2")
     assert scheme.method != "none"
-    assert scheme.zero_points == zero_points
+    assert scheme.distinct_formats[0].zero_point == zero_points
 
 
 @pytest.mark.parametrize("kind", ["int8", "float8_e4m3fn"])
@@ -112,12 +112,12 @@ def test_tokens_are_rounded_exactly_as_the_torch_backend_does(tmp_path, kind):
     element = "int8" if kind == "int8" else "fp8"
     stored = WeightFormat(element, scale_dtype="float32", activations=element)
     layer = Linear(weight.to(getattr(torch, kind)), stored, torch.rand(32, 1) / 100)
-    shapes = Shard("", kind, (32, 64), ()), Shard("", "float32", (32, 1), ())
-    block = Block("out", (Linear(shapes[0], stored, shapes[1]),))
+    shapes = Shard("", kind, (32, 64), (), stored), Shard("", "float32", (32, 1), (), stored)
+    block = DenseBlock("out", {"out": Linear(shapes[0], stored, shapes[1])})
     (plans := tmp_path / signature.PLANS).mkdir()
     onnx = graph.export(block, "float32").SerializeToString()
     (plans / f"{signature.name(block)}.onnx").write_bytes(onnx)
-    run = OnnxRuntime(tmp_path).bind(Block("out", (layer,)))
+    run = OnnxRuntime(tmp_path).bind(DenseBlock("out", {"out": layer}))
     torch.testing.assert_close(run(x, None), linear(x, None, layer), atol=1e-5, rtol=0)
 
 

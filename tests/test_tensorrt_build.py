@@ -12,10 +12,11 @@ from shardwright import ShardwrightError
 from shardwright.backends.tensorrt import graph, library, signature, support, workspace
 from shardwright.backends.tensorrt.compiler import Compiler, Graph
 from shardwright.engines.manifest import Blueprint, Limits, Target
-from shardwright.models.config import Corrections, model_spec
-from shardwright.models.layout import Parallel, rank_layouts
+from shardwright.models.config import Corrections, read_model
+from shardwright.models.layout import rank_layouts
+from shardwright.models.parallel import Parallel
+from shardwright.models.scheme import Scheme
 from shardwright.planning import memory
-from shardwright.quantization.scheme import Scheme
 from shardwright.quantization.settings import Settings, choose_scheme
 from shardwright.system import hardware
 
@@ -37,11 +38,11 @@ GPT2_XL = {"model_type": "gpt2", "n_embd": 1600, "n_head": 25, "n_layer": 1, "vo
 
 
 def blueprint(config, dtype="float16", method="none", tp=1, zero_points=False):
-    spec = model_spec(config, Corrections(dtype, None, None, None))
+    spec = read_model(config, Corrections(dtype)).spec
     scheme = choose_scheme(spec, Settings(method, calibration="never read"))
-    return Blueprint(
-        spec, replace(scheme, zero_points=zero_points), Parallel(tp, 1, 1), LIMITS, 0.9
-    )
+    formats = {name: replace(one, zero_point=zero_points) for name, one in scheme.formats.items()}
+    target = Target("tensorrt")
+    return Blueprint(spec, replace(scheme, formats=formats), Parallel(tp), LIMITS, 0.9, target)
 
 
 def graphs(blueprint):
@@ -155,11 +156,10 @@ def test_the_planner_counts_the_workspace(tmp_path, caplog, model):
         for one in graphs(planned):
             compiler(tmp_path).plan(one, ignore)
     needed = max(map(int, re.findall(r"Total Activation Memory: (\d+)", caplog.text)))
-    proposal = memory.Proposal(**vars(planned), target=Target("tensorrt"))
     layout = rank_layouts(planned.spec, planned.parallel)[0]
-    assert needed <= memory.fixed_bytes(proposal, layout)["workspace"] <= 2.1 * needed
+    assert needed <= memory.fixed_bytes(planned, layout)["workspace"] <= 2.1 * needed
     assert "needs more workspace" not in caplog.text
-    assert "workspace" not in memory.fixed_bytes(planned, layout)
+    assert "workspace" not in memory.fixed_bytes(replace(planned, target=Target("torch")), layout)
 
 
 def test_a_block_that_outgrows_its_workspace(tmp_path, caplog):

@@ -10,8 +10,10 @@ from shardwright import ShardwrightError
 from shardwright.backends.tensorrt import library, workspace
 from shardwright.backends.tensorrt.plans import Plans
 from shardwright.engines.folder import rank_folder, read_manifest
+from shardwright.formats.weights import WeightFormat
 from shardwright.models.layout import rank_layouts
-from shardwright.quantization.scheme import Scheme
+from shardwright.models.scheme import Scheme
+from shardwright.quantization.settings import METHODS
 from shardwright.system import hardware
 
 SCHEMES = [
@@ -26,8 +28,10 @@ SCHEMES = [
 def require_support(dtype="float16", scheme="quantize=none"):
     if not hardware.local_gpus():
         pytest.skip("needs a GPU")
+    method = METHODS.get(scheme.split()[0].partition("=")[2])
+    formats = {"any": WeightFormat(method.element)} if method else {}
     try:
-        library.choose(hardware.local_gpus()[0], "cuda", dtype, Scheme(scheme.partition("=")[2]))
+        library.choose(hardware.local_gpus()[0], "cuda", dtype, Scheme("any", formats))
     except ShardwrightError as error:
         pytest.skip(str(error))
 

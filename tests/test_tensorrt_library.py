@@ -14,7 +14,7 @@ import pytest
 
 from shardwright import ShardwrightError
 from shardwright.backends.tensorrt import api, library
-from shardwright.quantization.scheme import Scheme
+from shardwright.models.scheme import Scheme
 from shardwright.system import hardware
 
 tensorrt_rtx = pytest.importorskip("tensorrt_rtx")

@@ -6,7 +6,7 @@ import torch
 from harness import logprobs, statuses
 
 from shardwright import Engine, ShardwrightError
-from shardwright.backends import open_backend
+from shardwright.backends.registry import BACKENDS
 from shardwright.backends.tensorrt import library
 from shardwright.engines.folder import read_manifest
 
@@ -84,7 +84,7 @@ def test_a_mismatch_is_named_before_loading_and_repeats_only_build(shop, monkeyp
     pretend_gpu(monkeypatch, "A6000", (8, 6))
     named = f"come from tensorrt_rtx 1.7.0.1, and {tensorrt_rtx.__version__} is installed"
     with pytest.raises(ShardwrightError, match=named):
-        open_backend(shop.folder / "nothing-is-read", old, torch.device("cuda"))
+        BACKENDS["tensorrt"].open(shop.folder / "nothing-is-read", old, torch.device("cuda"))
 
     pretend_versions(monkeypatch, tensorrt=None)
     record = shop.build(*BUILD, "gpu=a6000")
@@ -106,7 +106,7 @@ def test_a_portable_plan_is_checked_against_the_gpu_that_loads_it(shop, monkeypa
     assert "H100 has 9.0" in library.why_plans_cannot_run(manifest.target, "cuda")
     pretend_gpu(monkeypatch, "A6000", (8, 6))
     with pytest.raises(ShardwrightError, match="A6000 has no fp8"):
-        open_backend(shop.folder / "nothing-is-read", manifest, torch.device("cuda"))
+        BACKENDS["tensorrt"].open(shop.folder / "nothing-is-read", manifest, torch.device("cuda"))
 
 
 def test_a_plan_that_does_not_load_gives_tensorrts_reason(shop, monkeypatch):
@@ -116,4 +116,4 @@ def test_a_plan_that_does_not_load_gives_tensorrts_reason(shop, monkeypatch):
     (plans / "mlp.plan").write_bytes(bytes(1000))
     pretend_gpu(monkeypatch, "card", (8, 6))
     with pytest.raises(ShardwrightError, match=r"could not load mlp\.plan \(.*Error.*\)\. Build"):
-        open_backend(plans.parent, manifest, torch.device("cuda"))
+        BACKENDS["tensorrt"].open(plans.parent, manifest, torch.device("cuda"))

@@ -1,6 +1,8 @@
 """Tiny random models, saved by transformers, and the same weights in other publishers' layouts."""
 
+import copy
 import json
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -16,6 +18,7 @@ _LLAMA = _SIZES | {
     "num_key_value_heads": 3,
     "max_position_embeddings": 512,
 }
+_GEMMA = _LLAMA | {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 20}
 _FALCON = _SIZES | {"model_type": "falcon", "bias": True}
 
 CONFIGS = {
@@ -39,6 +42,15 @@ CONFIGS = {
     },
     "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 32},
     "phi3": _LLAMA | {"model_type": "phi3", "partial_rotary_factor": 0.75},
+    # Caps this low bend the scores and the logits of so small a model.
+    "gemma2": _GEMMA
+    | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3": _GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
     "gpt2": _SIZES
     | {"model_type": "gpt2", "n_positions": 128, "scale_attn_by_inverse_layer_idx": True},
     "falcon-multi-query": _FALCON | {"bias": False},
@@ -55,11 +67,11 @@ CONFIGS = {
 def make(family, **changes):
     """Norms and biases are random too: ones and zeros would hide mistakes."""
     ids = {"pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.AutoConfig.for_model(**CONFIGS[family] | ids | changes)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[family] | ids | changes))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        scale = parameter.ndim == 1 and name.endswith("weight")
+        scale = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in family
         parameter.data.normal_(
             float(scale), 0.2 if parameter.ndim == 1 else 1.2 * config.hidden_size**-0.5
         )
@@ -76,6 +88,8 @@ def save(family, folder, tokenizer=False, dtype=torch.float32, shard_size="1GB",
 
 
 def load(folder, **changes):
+    if "gemma2" in (Path(folder) / "config.json").read_text():
+        changes["attn_implementation"] = "eager"  # SDPA would drop the softcap
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **changes)
 
 

@@ -3,7 +3,7 @@ stages:
   download:
     _target_: shardwright.stages.download.run
     survey: shardwright.stages.download.survey
-    version: 1
+    version: 2
     settings:
       source: ${model.source}
       revision: ${model.revision}
@@ -17,10 +17,11 @@ stages:
       rope_theta: ${model.rope_theta}
       rope_scaling: ${model.rope_scaling}
       vocab_size: ${model.vocab_size}
+      overrides: ${model.overrides}
   quantize:
     _target_: shardwright.stages.quantize.run
     survey: shardwright.stages.quantize.survey
-    version: 2
+    version: 3
     needs: [convert]
     settings:
       recipe: ${quantize}
@@ -28,7 +29,7 @@ stages:
   shard:
     _target_: shardwright.stages.shard.run
     survey: shardwright.stages.shard.survey
-    version: 1
+    version: 2
     needs: [convert, quantize]
     settings:
       tp: ${parallel.tp}
@@ -36,7 +37,7 @@ stages:
   build:
     _target_: shardwright.stages.build.run
     survey: shardwright.stages.build.survey
-    version: 2
+    version: 3
     needs: [convert, quantize, shard]
     settings:
       backend: ${backend.name}
@@ -48,7 +49,7 @@ stages:
   validate:
     _target_: shardwright.stages.validate.run
     survey: shardwright.stages.validate.survey
-    version: 2
+    version: 3
     needs: [convert, quantize, shard, build]
     files: ["${validate.text}"]
     settings:
@@ -57,7 +58,7 @@ stages:
   benchmark:
     _target_: shardwright.stages.benchmark.run
     survey: shardwright.stages.benchmark.survey
-    version: 2
+    version: 3
     needs: [convert, shard, build, validate]
     settings:
       device: ${device}

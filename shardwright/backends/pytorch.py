@@ -1,5 +1,6 @@
-"""The torch backend: PyTorch's operators on a CPU, Triton and cuBLAS on a GPU."""
+"""The torch backend's blocks at work: PyTorch's operators on a CPU, Triton and cuBLAS on a GPU."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from shardwright.engines.manifest import Target
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.suite import kernels_for
-from shardwright.models.blocks import Block
+from shardwright.models.ops import DenseBlock
 from shardwright.system import files
 
 TUNING = "tuning.json"
@@ -30,8 +31,8 @@ class PyTorch:
             tuning = files.read_json(folder / TUNING, dict[str, linear_gpu.KernelConfig])
             self._bind = partial(linear_gpu.bind, tuning=tuning)
 
-    def bind(self, block: Block[Tensor]) -> Bound:
-        *inner, last = map(self._bind, block.linears)
+    def bind(self, block: DenseBlock[Tensor]) -> Bound:
+        *inner, last = map(self._bind, block.linears.values())
 
         def run(x: Tensor, residual: Tensor | None) -> Tensor:
             for linear in inner:
@@ -39,3 +40,13 @@ class PyTorch:
             return last(x, residual)
 
         return run if inner else last
+
+
+def write_tuning(blocks: Sequence[DenseBlock[Tensor]], folder: Path, threads: int) -> None:
+    from shardwright.kernels.tuning import tune
+
+    layers = []
+    for block in blocks:
+        *inner, last = block.linears.values()
+        layers += [*((linear, False) for linear in inner), (last, block.residual)]
+    files.write_json(folder / TUNING, tune(layers, getattr(torch, last.gemm.dtype), threads))

@@ -6,6 +6,9 @@ from pathlib import Path
 import triton
 from triton.runtime.cache import FileCacheManager
 
+KERNELS = "kernels"
+"""The folder, in a rank's own, for its compiled Triton kernels."""
+
 _NEEDED = (".json", ".cubin", ".so")  # the rest are the compiler's intermediate forms
 
 

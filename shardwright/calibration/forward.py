@@ -1,7 +1,9 @@
-"""The decoder's layers over whole windows, one step at a time and with any weights."""
+"""The model's own sublayers, run over whole windows, with hooks on the linear layers."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,48 +13,66 @@ from shardwright.checkpoints.convert import Checkpoint
 from shardwright.formats.dtypes import Dtype
 from shardwright.formats.weights import WeightFormat
 from shardwright.kernels.linear import normalize
-from shardwright.kernels.operands import Linear
+from shardwright.kernels.operands import Linear, Norm
 from shardwright.kernels.suite import kernels_for
 from shardwright.models import decoder
-from shardwright.models.blocks import norm
-from shardwright.models.layout import Parallel, rank_layouts
+from shardwright.models.layer import Sublayer
+from shardwright.models.layout import rank_layouts
+from shardwright.models.ops import DenseBlock, LayerContext, PagedAttention, Weights
+from shardwright.models.parallel import UNSPLIT, Parallel
+from shardwright.models.scheme import Scheme
 from shardwright.models.shards import rank_parts
-from shardwright.models.tensors import EMBEDDING
-from shardwright.models.tensors import Tensor as Canonical
-from shardwright.planning.calibration import windows_at_once
+from shardwright.models.tensors import EMBEDDING, TensorSpec
 from shardwright.quantization.quantized import QuantizedCheckpoint
-from shardwright.quantization.scheme import Scheme
+from shardwright.quantization.settings import windows_at_once
 from shardwright.runtime.dense_attention import attend_windows
 
-Weights = dict[str, Tensor]
+FloatWeights = dict[str, Tensor]
 """A part in float32, by the names that it has in the file of an engine with one rank."""
 
 _BLOCK_VALUES = 1 << 23
 
 
 class Forward:
+    """The calibration windows in chunks, and the weights and layers that they go through."""
+
     def __init__(self, checkpoint: Checkpoint, windows: Tensor, device: torch.device) -> None:
-        self.spec = spec = checkpoint.spec
-        (self._layout,) = rank_layouts(spec, Parallel())
-        self.parts = rank_parts(self._layout, Scheme())
-        self._checkpoint, self._device, self._kernels = checkpoint, device, kernels_for(device)
-        self._dtype = getattr(torch, spec.dtype) if device.type == "cuda" else torch.float32
-        self._element: Dtype = spec.dtype if device.type == "cuda" else "float32"
+        self._checkpoint, self._spec, self._device = checkpoint, checkpoint.spec, device
+        (layout,) = rank_layouts(self._spec, Parallel())
+        self.parts = rank_parts(layout, Scheme())
+        self._dtype: Dtype = self._spec.dtype if device.type == "cuda" else "float32"
         self._length = windows.shape[1]
         self._chunks = windows.to(device).split(windows_at_once(self._length, device.type))
 
-    def load(self, part: str, finished: QuantizedCheckpoint | None = None) -> Weights:
-        """The source's weights, or those that the engine will have."""
+    def load(self, part: str, finished: QuantizedCheckpoint | None = None) -> FloatWeights:
+        """The source's weights, or those that the engine will have, but for the token table."""
         weights = {}
         for shard in self.parts[part]:
-            if shard.slices[0].tensor.axes[0] != "vocab":
-                blocks = [b for piece in shard.slices for b in self.blocks(piece.tensor, finished)]
+            if shard.name != "tokens.weight":
+                blocks = [b for piece in shard.slices for b in self._blocks(piece.tensor, finished)]
                 weights[shard.name] = torch.cat(blocks).view(shard.shape)
         return weights
 
-    def blocks(
-        self, tensor: Canonical, finished: QuantizedCheckpoint | None = None
-    ) -> Iterator[Tensor]:
+    def embed(self) -> Iterator[Tensor]:
+        """The first layer's input, chunk by chunk."""
+        part = self._as_run(self.load(EMBEDDING))
+        table = self._checkpoint.views[f"{EMBEDDING}.tokens.weight"]
+        for chunk in self._chunks:
+            positions = torch.arange(self._length, device=self._device).repeat(len(chunk))
+            rows = loading.look_up(table, chunk.flatten()).to(getattr(torch, self._dtype))
+            yield decoder.first_layer_input(self._spec, part, rows, positions)
+
+    def sublayer(self, weights: FloatWeights, layer: int, index: int) -> "HookedSublayer":
+        """With the weights as they are now."""
+        spec, ops = self._spec.layers[layer], _HookedOps(self._device, self._length)
+        context = LayerContext[Tensor](layer, UNSPLIT, self._as_run(weights), ops)
+        return HookedSublayer(Sublayer(spec, spec.sublayers[index], context, False), ops)
+
+    def _as_run(self, weights: FloatWeights) -> Weights[Tensor]:
+        tensors = {name: value.to(getattr(torch, self._dtype)) for name, value in weights.items()}
+        return Weights(tensors, dict.fromkeys(weights, WeightFormat(self._dtype)))
+
+    def _blocks(self, tensor: TensorSpec, finished: QuantizedCheckpoint | None) -> Iterator[Tensor]:
         view = finished.view(tensor) if finished else self._checkpoint.views[tensor.name]
         for rows in reading.row_blocks(range(view.shape[0]), reading.width_of(view), _BLOCK_VALUES):
             if finished and view.scales:
@@ -60,39 +80,66 @@ class Forward:
             else:
                 yield loading.load(view, rows, self._device)
 
-    def embed(self) -> Iterator[Tensor]:
-        part, table = self.load(EMBEDDING), self._checkpoint.views[f"{EMBEDDING}.tokens.weight"]
-        for chunk in self._chunks:
-            places, rows = (
-                torch.arange(self._length, device=self._device).repeat(len(chunk)),
-                loading.look_up(table, chunk.flatten()),
-            )
-            yield decoder.positioned(self.spec, part, rows, places).to(self._dtype)
 
-    def normed(self, weights: Weights, module: str, hidden: Tensor) -> Tensor:
-        through = norm(self.spec, weights, module)
-        assert through
-        return normalize(hidden.float(), through).to(self._dtype)
+class HookedSublayer:
+    """A sublayer that can be run up to any of its linear layers, and on from its last one."""
 
-    def inner(self, weights: Weights, layer: int, module: str, normed: Tensor) -> Tensor:
-        """What `out` reads after `qkv`, or `down` after `up`."""
-        if module == "up":
-            spec = self.spec
-            linear = replace(
-                self._linear(weights, "up"), activation=spec.activation, gated=spec.gated
-            )
-            return self._kernels.bind(linear)(normed, None)
-        norms = {name: value.to(self._dtype) for name, value in weights.items() if "_norm" in name}
-        attention = decoder.attention_of(self._layout, layer, norms)
-        qkv = self.project(weights, "qkv", normed, None)
-        return attend_windows(qkv, attention, self._length)
+    def __init__(self, sublayer: Sublayer[Tensor], ops: "_HookedOps") -> None:
+        self._sublayer, self._ops = sublayer, ops
+        self.residual = sublayer.residual
+        self.finish = sublayer.finish
 
-    def project(self, weights: Weights, module: str, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self._kernels.bind(self._linear(weights, module))(x, residual)
+    def inputs(self, x: Tensor, last: str) -> dict[str, Tensor]:
+        """What each linear layer up to `last` reads, after any norm."""
+        self._ops.inputs, self._ops.stop_at = {}, last
+        with contextlib.suppress(_Stop):
+            self._sublayer.body(x, None, None)
+        inputs, self._ops.inputs = self._ops.inputs, {}
+        return inputs
 
-    def _linear(self, weights: Weights, module: str) -> Linear[Tensor]:
-        bias = weights.get(f"{module}.bias")
-        weight = weights[f"{module}.weight"].to(self._dtype)
-        return Linear(
-            weight, WeightFormat(self._element), bias=None if bias is None else bias.to(self._dtype)
-        )
+    def output(self, inner: Tensor) -> Tensor:
+        """The body's output, from what its last linear layer reads."""
+        return self._ops.multiply(self._sublayer.spec.body.output_linear, inner)
+
+
+class _Stop(Exception):
+    pass
+
+
+class _HookedOps:
+    """The operations of one rank. They record each linear layer's input, and stop at one."""
+
+    def __init__(self, device: torch.device, length: int) -> None:
+        self._kernels, self._length = kernels_for(device), length
+        self._linears: dict[str, Linear[Tensor]] = {}
+        self.inputs: dict[str, Tensor] = {}
+        self.stop_at: str | None = None
+
+    def multiply(self, module: str, x: Tensor) -> Tensor:
+        # Bound for one use, so that no kernel lays the weights out anew.
+        return self._kernels.bind(replace(self._linears[module], norm=None))(x, None)
+
+    def dense(self, block: DenseBlock[Tensor]) -> Callable[[Tensor, Tensor | None], Tensor]:
+        self._linears |= block.linears
+
+        def run(x: Tensor, residual: Tensor | None) -> Tensor:
+            for module, linear in block.linears.items():
+                self.inputs[module] = x = normalize(x, linear.norm) if linear.norm else x
+                if module == self.stop_at:
+                    raise _Stop
+                x = self.multiply(module, x)
+            return x if residual is None else x + residual
+
+        return run
+
+    def attention(self, op: PagedAttention[Tensor]) -> Callable[[Tensor, Any], Tensor]:
+        return lambda qkv, metadata: attend_windows(qkv, op, self._length)
+
+    def normalize(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
+        return normalize(x, norm)
+
+    def add_norm(self, x: Tensor, norm: Norm[Tensor] | None, residual: Tensor) -> Tensor:
+        return self._kernels.add_norm(x, norm, residual)
+
+    def all_reduce(self, partial: Tensor) -> Tensor:
+        return partial

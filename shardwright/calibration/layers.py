@@ -1,36 +1,28 @@
 """Quantizing the layers in order, each fitted to what the float model computes there.
 
-Two streams of activations go through the model: the float model's, and that of the matrices which
-are already rounded. The two matrices that add to the residual aim at the float model's, and so make
-up for the errors of all before them.
+Two residual streams go through the model: the float model's, and that of the matrices which are
+already quantized. The last matrix of each sublayer is fitted to the float stream, and so makes up
+for the errors of all before it, as in GPTAQ's asymmetric calibration (Li et al., 2025).
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from shardwright.calibration import smoothing
 from shardwright.calibration.activation_cache import ActivationCache
-from shardwright.calibration.forward import Forward, Weights
-from shardwright.calibration.moments import Magnitudes, Moments, importance
-from shardwright.calibration.smoothing import Smoother
-from shardwright.calibration.solving import DAMPINGS, Hessian, Quantizer, Rounded
-from shardwright.calibration.work import Work
-from shardwright.models import tensors
+from shardwright.calibration.forward import FloatWeights, Forward
+from shardwright.calibration.layer_weights import LayerWeights
+from shardwright.calibration.solving import DAMPINGS, Hessian, Quantizer
+from shardwright.calibration.statistics import Magnitudes, Moments, importance
+from shardwright.models.tensors import layer_part
 from shardwright.quantization.quantized import QuantizedCheckpoint, Report
+from shardwright.quantization.settings import METHODS
 from shardwright.system.progress import Advance
-
-
-@dataclass(frozen=True)
-class _Half:
-    """Attention or the MLP."""
-
-    norm: str
-    first: str
-    second: str
 
 
 class Calibrator:
@@ -43,110 +35,131 @@ class Calibrator:
         advance: Advance,
     ) -> None:
         """`result` reads the files that are written here, so that a later attempt can catch up."""
-        spec, self._scheme = result.checkpoint.spec, result.scheme
-        self._spec, self._result, self._advance = spec, result, advance
-        self._spool = partial(ActivationCache, len(windows) * len(windows[0]), spill)
+        self._result, self._advance = result, advance
+        self._spec = result.checkpoint.spec
+        self._solver = METHODS[result.scheme.method].solver
+        self._cache = partial(ActivationCache, len(windows) * len(windows[0]), spill)
         self._forward = Forward(result.checkpoint, torch.tensor(windows), torch.device(device))
-        self._grid, self._balancer = (
-            Quantizer(self._scheme, spec.dtype),
-            Smoother(spec, self._scheme),
-        )
-        mlp_norm = "attention_norm" if spec.shared_norm else "mlp_norm"
-        self._halves = (_Half("attention_norm", "qkv", "out"), _Half(mlp_norm, "up", "down"))
-        self._floats = self._spool(self._forward.embed())
-        self._ours = self._spool() if self._scheme.quantizes_activations else self._floats
-        self._next = 0
+        self._float_stream = self._cache(self._forward.embed())
+        self._quantized_stream = self._cache() if self._solver == "smooth" else self._float_stream
+        self._layer = 0
 
     @torch.inference_mode()
     def write_layer(self, path: Path, layer: int) -> Report:
         """Layers come in order. Those that are passed over must have their files already."""
-        while self._next < layer:
+        while self._layer < layer:
             self._run_layer(replaying=True)
-        work = self._run_layer(replaying=False)
-        work.write(path, self._spec.dtype)
-        return work.report
+        weights = self._run_layer(replaying=False)
+        weights.write(path, self._spec.dtype)
+        return weights.report
 
-    def _run_layer(self, replaying: bool) -> Work:
-        part = tensors.layer_part(self._next)
-        work = Work(self._forward.parts[part], self._forward.load(part), self._scheme)
-        floats, inputs = self._run_floats(work.weights)
-        self._floats = floats[-1]
+    def _run_layer(self, replaying: bool) -> LayerWeights:
+        part, spec = layer_part(self._layer), self._spec.layers[self._layer]
+        layer = LayerWeights(
+            self._forward.parts[part], self._forward.load(part), self._result.scheme
+        )
+        targets, magnitudes = self._run_float(layer.weights)
         if replaying:
-            work.weights.clear()
-            work.weights, work.waiting = self._forward.load(part, self._result), set()
+            layer.weights.clear()  # before the next copy is loaded
+            layer.weights, layer.pending = self._forward.load(part, self._result), {}
         else:
-            self._balancer.balance(work.weights, inputs, work.waiting)
-        if self._scheme.quantizes_activations:  # int8 weights lose too little to need fitting
-            for module in sorted(work.waiting):
-                work.settle(module, self._plainly(work.weights[f"{module}.weight"]))
+            smoothing.smooth(spec, layer.weights, magnitudes, layer.pending)
+        if self._solver == "smooth":  # int8 weights lose too little to need fitting
+            for module in sorted(layer.pending):
+                quantizer = Quantizer(layer.pending[module])
+                layer.settle(module, quantizer.round_to_nearest(layer.matrix(module)))
         else:
-            read = self._ours
-            for half, wanted in zip(self._halves, floats, strict=True):
-                self._ours = self._run_ours(work, half, read, wanted)
-                read = read if self._spec.parallel_residual else self._ours
-        self._next += 1
+            inputs = self._quantized_stream
+            for index, target in enumerate(targets):
+                self._quantized_stream = self._fit_sublayer(layer, index, inputs, target)
+                if not spec.parallel_residual:
+                    inputs = self._quantized_stream
+        self._layer += 1
         self._advance(1)
-        return work
+        return layer
 
-    def _run_floats(self, weights: Weights) -> tuple[list[ActivationCache], dict[str, Magnitudes]]:
-        """The stream after each half, and what each matrix reads."""
-        forward, streams = self._forward, [self._spool(), self._spool()]
-        inputs = {name: Magnitudes() for h in self._halves for name in (h.first, h.second)}
-        for hidden in self._floats:
-            read = hidden
-            for half, stream in zip(self._halves, streams, strict=True):
-                normed = forward.normed(weights, half.norm, read)
-                inner = forward.inner(weights, self._next, half.first, normed)
-                residual = normed if self._spec.normed_residual else hidden
-                stream.append(hidden := forward.project(weights, half.second, inner, residual))
-                inputs[half.first].add(normed)
-                inputs[half.second].add(inner, importance(hidden))
-                read = read if self._spec.parallel_residual else hidden
-        return streams, inputs
+    def _run_float(
+        self, weights: FloatWeights
+    ) -> tuple[list[ActivationCache], dict[str, Magnitudes]]:
+        """Advance the float stream. Returns each sublayer's target, and what each matrix reads.
 
-    def _run_ours(
-        self, work: Work, half: _Half, read: ActivationCache, float_sum: ActivationCache
+        A target is the stream after the sublayer. A post-norm is not linear, so where there is
+        one, the target is what goes into it.
+        """
+        spec = self._spec.layers[self._layer]
+        targets = [self._cache() for _ in spec.sublayers]
+        bound = [self._forward.sublayer(weights, self._layer, n) for n in range(len(targets))]
+        magnitudes: dict[str, Magnitudes] = defaultdict(Magnitudes)
+        outputs = self._cache() if spec.post_norms else targets[-1]
+        for hidden in self._float_stream:
+            stream = hidden
+            for sublayer, hooked, cache in zip(spec.sublayers, bound, targets, strict=True):
+                last = sublayer.body.output_linear
+                inputs = hooked.inputs(hidden if spec.parallel_residual else stream, last)
+                output = hooked.output(inputs[last])
+                stream = hooked.finish(output, hooked.residual(stream))
+                cache.append(target := output if spec.post_norms else stream)
+                for module, x in inputs.items():
+                    magnitudes[module].add(x, importance(target) if module == last else 1.0)
+            if spec.post_norms:
+                outputs.append(stream)
+        self._float_stream = outputs
+        return targets, magnitudes
+
+    def _fit_sublayer(
+        self, layer: LayerWeights, index: int, inputs: ActivationCache, targets: ActivationCache
     ) -> ActivationCache:
-        forward, weights = self._forward, work.weights
+        """Quantize a sublayer's matrices in order, and return the quantized stream after it."""
+        sublayer = self._spec.layers[self._layer].sublayers[index]
+        bind = partial(self._forward.sublayer, layer.weights, self._layer, index)
 
-        def normed() -> Iterator[Tensor]:
-            return (forward.normed(weights, half.norm, hidden) for hidden in read)
+        def inputs_of(module: str) -> Iterator[Tensor]:
+            hooked = bind()
+            return (hooked.inputs(x, module)[module] for x in inputs)
 
-        def residuals() -> Iterator[Tensor]:
-            return normed() if self._spec.normed_residual else iter(self._ours)
+        for module in sublayer.body.input_linears:
+            if module in layer.pending:
+                moments = Moments()
+                for x in inputs_of(module):
+                    moments.add(x)
+                self._quantize(layer, module, moments.take_hessian())
 
-        if half.first in work.waiting:
-            moments = Moments()
-            for x in normed():
-                moments.add(x)
-            self._round(work, half.first, moments.take_hessian())
-        inner = self._spool(forward.inner(weights, self._next, half.first, x) for x in normed())
-        if half.second in work.waiting:
-            moments, bias = Moments(), weights.get(f"{half.second}.bias", 0)
-            for x, residual, wanted in zip(inner, residuals(), float_sum, strict=True):
-                moments.add(x, wanted.float() - residual - bias, importance(wanted))
+        last = sublayer.body.output_linear
+        inner = self._cache(inputs_of(last))
+        if last in layer.pending:
+            moments, bias = Moments(), layer.weights.get(f"{last}.bias", 0)
+            residuals = map(bind().residual, self._quantized_stream)
+            for x, residual, target in zip(inner, residuals, targets, strict=True):
+                wanted = target.float() if sublayer.post_norm else target.float() - residual
+                moments.add(x, wanted - bias, importance(target))
             hessian = moments.take_hessian()
-            pull = moments.cross.addmm_(weights[f"{half.second}.weight"], hessian, alpha=-1)
-            self._round(work, half.second, hessian, pull)
-        pairs = zip(inner, residuals(), strict=True)
-        return self._spool(forward.project(weights, half.second, *pair) for pair in pairs)
+            error = moments.cross.addmm_(layer.matrix(last), hessian, alpha=-1)
+            self._quantize(layer, last, hessian, error)
 
-    def _round(self, work: Work, module: str, hessian: Tensor, pull: Tensor | None = None) -> None:
-        """`pull` is the sum over tokens of (the wanted output - the matrix's) x^T."""
-        grid, weight = self._grid, work.weights[f"{module}.weight"]
-        curvature = Hessian.of(hessian) if pull is None or pull.isfinite().all() else None
-        if curvature is None:
-            work.settle(module, self._plainly(weight), "singular Hessian: rounded plainly")
+        hooked = bind()
+        return self._cache(
+            hooked.finish(hooked.output(x), hooked.residual(stream))
+            for x, stream in zip(inner, self._quantized_stream, strict=True)
+        )
+
+    def _quantize(
+        self, layer: LayerWeights, module: str, sums: Tensor, error: Tensor | None = None
+    ) -> None:
+        """`sums` is the sum over tokens of x x^T, and `error` that of (wanted - actual) x^T."""
+        quantizer, weight = Quantizer(layer.pending[module]), layer.matrix(module)
+        hessian = Hessian.of(sums) if error is None or error.isfinite().all() else None
+        if hessian is None:
+            rounded = quantizer.round_to_nearest(weight)
+            layer.settle(module, rounded, "singular Hessian: rounded plainly")
             return
-        target = weight if pull is None else curvature.solve(pull).add_(weight)
-        if self._scheme.method == "gptq":
-            scales = grid.search_scales(target, curvature.stiffness())
-            rounded = grid.with_feedback(target, scales, curvature)
+        # The least-squares weights for the wanted outputs.
+        target = weight if error is None else hessian.solve(error).add_(weight)
+        if self._solver == "gptq":
+            scales = quantizer.search_scales(target, hessian.column_costs())
+            rounded = quantizer.gptq(target, scales, hessian)
         else:
-            rounded = grid.nearest(target, grid.search_scales(target, hessian.diagonal()))
-        damping = curvature.damping
-        remark = f"singular Hessian: damped by {damping:.0%}" if damping > DAMPINGS[0] else None
-        work.settle(module, grid.refit_scales(target, rounded, hessian), remark)
-
-    def _plainly(self, weight: Tensor) -> Rounded:
-        return self._grid.nearest(weight, self._grid.peak_scales(weight))
+            rounded = quantizer.nearest(target, quantizer.search_scales(target, sums.diagonal()))
+        remark = None
+        if hessian.damping > DAMPINGS[0]:
+            remark = f"singular Hessian: damped by {hessian.damping:.0%}"
+        layer.settle(module, quantizer.refit_scales(target, rounded, sums), remark)

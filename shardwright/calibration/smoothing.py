@@ -1,100 +1,113 @@
-"""Scaling a matrix's columns, and whatever makes its input the other way, before any rounding.
+"""Smoothing: multiply a matrix's columns, and divide whatever produces its input, before rounding.
 
-The layer computes what it did, but the hard work is shared out more evenly.
+The layer computes what it did. SmoothQuant (Xiao et al., 2022) so moves outliers from the
+activations into the weights, and AWQ (Lin et al., 2023) protects the most active columns.
 """
 
-from collections.abc import Mapping, Set
+import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from shardwright.calibration.forward import Weights
-from shardwright.calibration.moments import Magnitudes
+from shardwright.calibration.forward import FloatWeights
 from shardwright.calibration.solving import Quantizer
-from shardwright.models.spec import ModelSpec
-from shardwright.quantization.scheme import Scheme
+from shardwright.calibration.statistics import Magnitudes
+from shardwright.formats.weights import WeightFormat
+from shardwright.models.layer import LayerSpec
+from shardwright.models.smoothing import SmoothingPair
 
-_SMOOTHING = 0.5
-_STRENGTHS = (0.0, 0.15, 0.3, 0.45, 0.6)
+_SMOOTHQUANT_ALPHA = 0.5
+_AWQ_ALPHAS = (0.0, 0.15, 0.3, 0.45, 0.6)
 _SAMPLED_ROWS = 128
-_MOST = 32.0  # no factor is further from the typical one, so that float16 holds what it scales
+_MAX_FACTOR = 32.0  # relative to the median factor, so that float16 holds what is scaled
 
 
-class Smoother:
-    def __init__(self, spec: ModelSpec, scheme: Scheme) -> None:
-        self._spec, self._grid = spec, Quantizer(scheme, spec.dtype)
-        self._smooths, self._dtype = scheme.quantizes_activations, getattr(torch, spec.dtype)
-
-    def balance(
-        self, weights: Weights, inputs: Mapping[str, Magnitudes], modules: Set[str]
-    ) -> None:
-        """Change `weights`. Of the matrices, only those in `modules` are touched."""
-        spec = self._spec
-        if {"qkv", "out"} <= modules:
-            values = spec.kv_heads * spec.head_dim
-            self._after_matrix(weights, "qkv", values, "out", inputs["out"])
-        if {"up", "down"} <= modules and spec.gated:
-            self._after_matrix(weights, "up", spec.mlp_width, "down", inputs["down"])
-        readers = {"attention_norm": ["qkv"], "mlp_norm": ["up"]}
-        for norm, names in (
-            {"attention_norm": ["qkv", "up"]} if spec.shared_norm else readers
-        ).items():
-            if set(names) <= modules and not spec.normed_residual:
-                self._after_norm(weights, norm, names, inputs[names[0]])
-
-    def _after_norm(
-        self, weights: Weights, norm: str, readers: list[str], seen: Magnitudes
-    ) -> None:
-        matrices, before = (
-            [weights[f"{name}.weight"] for name in readers],
-            weights[f"{norm}.weight"],
-        )
-        after = (before / self._factors(matrices, seen, (1, 1, -1))).to(self._dtype).float()
-        # The factors that the rounded norm really has.
-        factors = (before / after).where((after != 0) & after.isfinite(), 1)
-        for name in weights.keys() & {f"{norm}.weight", f"{norm}.bias"}:
-            weights[name] = (weights[name] / factors).to(self._dtype).float()
-        for matrix in matrices:
-            matrix *= factors
-
-    def _after_matrix(
-        self, weights: Weights, maker: str, rows: int, reader: str, seen: Magnitudes
-    ) -> None:
-        """The maker's last rows pass through linearly. Heads with one KV head share its factors."""
-        matrix = weights[f"{reader}.weight"]
-        heads = self._spec.kv_heads if maker == "qkv" else 1
-        shape = (heads, matrix.shape[1] // rows, rows // heads)
-        factors = self._factors([matrix], seen, shape)
-        matrix *= factors
-        factors = factors.view(shape)[:, 0].flatten()
-        weights[f"{maker}.weight"][-rows:] /= factors[:, None]
-        if (bias := weights.get(f"{maker}.bias")) is not None:
-            bias[-rows:] = (bias[-rows:] / factors).to(self._dtype)
-
-    def _factors(
-        self, matrices: list[Tensor], seen: Magnitudes, shape: tuple[int, int, int]
-    ) -> Tensor:
-        def shared(sizes: Tensor) -> Tensor:
-            return sizes.view(shape).amax(1, keepdim=True).expand_as(sizes.view(shape)).flatten()
-
-        if self._smooths:
-            columns = torch.stack([matrix.abs().amax(0) for matrix in matrices]).amax(0)
-            return _powers(shared(seen.peaks), _SMOOTHING, shared(columns), 1 - _SMOOTHING)
-        columns = torch.stack([matrix.norm(dim=0) for matrix in matrices]).norm(dim=0)
-        sizes, columns = shared(seen.squares).sqrt(), shared(columns)
-        sample = torch.cat([matrix[:: -(-len(matrix) // _SAMPLED_ROWS)] for matrix in matrices])
-        candidates = [_powers(sizes, s, columns, c) for s in _STRENGTHS for c in (0, 0.5)]
-        return min(candidates, key=lambda factors: self._loss(sample, factors, seen))
-
-    def _loss(self, sample: Tensor, factors: Tensor, seen: Magnitudes) -> float:
-        scaled = sample * factors
-        errors = self._grid.nearest(scaled, self._grid.peak_scales(scaled)).dequantized() - scaled
-        return float(errors.square_().sum(0) @ (seen.squares / factors.square()))
+def smooth(
+    layer: LayerSpec,
+    weights: FloatWeights,
+    inputs: Mapping[str, Magnitudes],
+    formats: Mapping[str, WeightFormat],
+) -> None:
+    """Change `weights`. Only matrices that are to be quantized, to these `formats`, are scaled."""
+    for sublayer in layer.sublayers:
+        for pair in sublayer.body.smoothing_pairs():
+            if pair.producer in formats and pair.consumer in formats:
+                _smooth_pair(weights, pair, inputs[pair.consumer], formats[pair.consumer])
+    for norm, readers in layer.smoothable_norms().items():
+        if all(reader in formats for reader in readers):
+            matrices = [weights[f"{reader}.weight"] for reader in readers]
+            format = formats[readers[0]]
+            factors = _factors(matrices, inputs[readers[0]], (1, 1, -1), format)
+            factors = _divide_norm(weights, norm, factors, layer.norm.unit_offset, format)
+            for matrix in matrices:
+                matrix *= factors
 
 
-def _powers(inputs: Tensor, strength: float, columns: Tensor, evening: float) -> Tensor:
-    """A dead channel keeps the factor 1."""
-    factors = inputs**strength / columns**evening
+def _divide_norm(
+    weights: FloatWeights, norm: str, factors: Tensor, unit_offset: bool, format: WeightFormat
+) -> Tensor:
+    """Returns the factors that the norm really has, once it is rounded to the model's dtype."""
+    offset, weight = 1.0 if unit_offset else 0.0, weights[f"{norm}.weight"]
+    stored = _rounded((weight + offset) / factors - offset, format)
+    usable = (stored + offset != 0) & stored.isfinite()
+    factors = ((weight + offset) / (stored + offset)).where(usable, 1)
+    weights[f"{norm}.weight"] = stored.where(usable, weight)
+    if (bias := weights.get(f"{norm}.bias")) is not None:
+        weights[f"{norm}.bias"] = _rounded(bias / factors, format)
+    return factors
+
+
+def _smooth_pair(
+    weights: FloatWeights, pair: SmoothingPair, seen: Magnitudes, format: WeightFormat
+) -> None:
+    matrix, rows = weights[f"{pair.consumer}.weight"], slice(-pair.channels, None)
+    # [groups, times that each is read, channels of a group]: the repeats share their factors.
+    shape = (pair.groups, matrix.shape[1] // pair.channels, pair.channels // pair.groups)
+    factors = _factors([matrix], seen, shape, format)
+    matrix *= factors
+    factors = factors.view(shape)[:, 0].flatten()
+    weights[f"{pair.producer}.weight"][rows] /= factors[:, None]
+    if (bias := weights.get(f"{pair.producer}.bias")) is not None:
+        bias[rows] = _rounded(bias[rows] / factors, format)
+
+
+def _rounded(vector: Tensor, format: WeightFormat) -> Tensor:
+    """Vectors are stored in the model's dtype, as the scales are."""
+    return vector.to(getattr(torch, str(format.scale_dtype))).float()
+
+
+def _factors(
+    matrices: list[Tensor], seen: Magnitudes, shape: tuple[int, int, int], format: WeightFormat
+) -> Tensor:
+    """For each column. Those along the middle axis of `shape` get the same factor."""
+
+    def shared(sizes: Tensor) -> Tensor:
+        return sizes.view(shape).amax(1, keepdim=True).expand_as(sizes.view(shape)).flatten()
+
+    if format.activations:
+        columns = torch.stack([matrix.abs().amax(0) for matrix in matrices]).amax(0)
+        alpha = _SMOOTHQUANT_ALPHA
+        return _powers(shared(seen.peaks), alpha, shared(columns), 1 - alpha)
+    columns = torch.stack([matrix.norm(dim=0) for matrix in matrices]).norm(dim=0)
+    sizes, columns = shared(seen.squares).sqrt(), shared(columns)
+    sample = torch.cat([matrix[:: math.ceil(len(matrix) / _SAMPLED_ROWS)] for matrix in matrices])
+    candidates = [
+        _powers(sizes, alpha, columns, beta) for alpha in _AWQ_ALPHAS for beta in (0, 0.5)
+    ]
+    return min(candidates, key=lambda factors: _loss(sample, factors, seen, format))
+
+
+def _loss(sample: Tensor, factors: Tensor, seen: Magnitudes, format: WeightFormat) -> float:
+    """The squared error of the outputs, if the inputs were uncorrelated."""
+    scaled = sample * factors
+    errors = Quantizer(format).round_to_nearest(scaled).dequantized() - scaled
+    return float(errors.square_().sum(0) @ (seen.squares / factors.square()))
+
+
+def _powers(inputs: Tensor, alpha: float, columns: Tensor, beta: float) -> Tensor:
+    """inputs**alpha / columns**beta, around 1. A dead channel keeps the factor 1."""
+    factors = inputs**alpha / columns**beta
     alive = (inputs > 0) & (columns > 0) & factors.isfinite()
-    typical = factors.where(alive, torch.nan).nanmedian()
-    return (factors / typical).clamp(1 / _MOST, _MOST).where(alive, 1)
+    median = factors.where(alive, torch.nan).nanmedian()
+    return (factors / median).clamp(1 / _MAX_FACTOR, _MAX_FACTOR).where(alive, 1)

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwright.quantization.rounding import RANGE, REACH, smallest_scale
-from shardwright.quantization.scheme import Scheme
+from shardwright.formats.weights import WeightFormat
+from shardwright.quantization.rounding import RANGE, STEPS_TO_PEAK, smallest_scale
 
 DAMPINGS = (0.01, 0.1, 1.0)  # of the Hessian's mean diagonal
-_REACHES = (7.0, 7.3, 7.6, 7.9, 8.2, 8.5, 8.8, 9.2, 9.7)  # steps from zero to a group's peak
+_SEARCHED_STEPS = (7.0, 7.3, 7.6, 7.9, 8.2, 8.5, 8.8, 9.2, 9.7)  # steps from zero to a group's peak
 _BLOCK = 64
 _SEARCHED_VALUES = {"cpu": 1 << 17, "cuda": 1 << 24}  # at a time
 
 
 @dataclass(frozen=True)
-class Rounded:
+class Quantized:
     values: Tensor
     """int8 [rows, columns]"""
     scales: Tensor
@@ -28,9 +28,8 @@ class Rounded:
 
 @dataclass(frozen=True)
 class Hessian:
-    """A damped Hessian, and its Cholesky factor with the least active column first."""
+    """The Cholesky factor of a damped Hessian, with the least active column first."""
 
-    hessian: Tensor
     order: Tensor
     factor: Tensor
     damping: float
@@ -44,11 +43,11 @@ class Hessian:
             hessian.diagonal().copy_(diagonal + damping * diagonal.mean())
             factor, failed = torch.linalg.cholesky_ex(hessian[order[:, None], order])
             if not failed and factor.diagonal().isfinite().all():
-                return cls(hessian, order, factor, damping)
+                return cls(order, factor, damping)
         return None
 
-    def stiffness(self) -> Tensor:
-        """What a squared error costs in each column, once later ones have made up for it."""
+    def column_costs(self) -> Tensor:
+        """The squared Cholesky diagonal: what a column's error costs after GPTQ's updates."""
         return self.factor.diagonal()[self.order.argsort()].square()
 
     def solve(self, rows: Tensor) -> Tensor:
@@ -58,27 +57,33 @@ class Hessian:
 
 
 class Quantizer:
-    """The values that a scheme can store."""
+    """Chooses the integers and the scales of an integer format."""
 
-    def __init__(self, scheme: Scheme, dtype: str) -> None:
-        self._scheme, self._dtype = scheme, dtype
-        self._least, self._most = RANGE[scheme.format]
+    def __init__(self, format: WeightFormat) -> None:
+        assert format.scale_dtype
+        self._format, self._dtype = format, format.scale_dtype
+        self._least, self._most = RANGE[format.element]
 
-    def nearest(self, weight: Tensor, scales: Tensor) -> Rounded:
+    def nearest(self, weight: Tensor, scales: Tensor) -> Quantized:
         steps = weight.view(*scales.shape, -1) / scales.float()[..., None]
-        return Rounded(self._round(steps).flatten(1).to(torch.int8), scales)
+        return Quantized(self._round(steps).flatten(1).to(torch.int8), scales)
 
-    def peak_scales(self, weight: Tensor) -> Tensor:
-        return self._storable(self._peaks(weight) / REACH[self._scheme.format])
+    def round_to_nearest(self, weight: Tensor) -> Quantized:
+        """With scales from each group's largest magnitude."""
+        scales = self._storable(self._peaks(weight) / STEPS_TO_PEAK[self._format.element])
+        return self.nearest(weight, scales)
 
     def search_scales(self, weight: Tensor, costs: Tensor) -> Tensor:
         """For each group, the int4 scale with the least error. `costs` weighs the columns."""
         rows = max(1, _SEARCHED_VALUES[weight.device.type] // weight.shape[1])
         return torch.cat([self._search(block, costs) for block in weight.split(rows)])
 
-    def with_feedback(self, weight: Tensor, scales: Tensor, curvature: Hessian) -> Rounded:
-        """GPTQ: round the most active column first, and let the rest make up for each error."""
-        order, factor = curvature.order, curvature.factor
+    def gptq(self, weight: Tensor, scales: Tensor, hessian: Hessian) -> Quantized:
+        """GPTQ (Frantar et al., 2022) in activation order, with static groups.
+
+        The most active column is rounded first, and the rest make up for each error.
+        """
+        order, factor = hessian.order, hessian.factor
         errors = weight.T[order]  # each row turns from a column's weights into its errors
         steps = scales.T.float().contiguous().unbind()
         groups = (order // (len(order) // len(steps))).tolist()
@@ -93,28 +98,28 @@ class Quantizer:
                 self._round(row.addmv_(own.T, shares[column]).div_(step))
                 own[column].addcmul_(row, step, value=-1)
             values[block] = wanted
-        return Rounded(values[order.argsort()].T.contiguous(), scales)
+        return Quantized(values[order.argsort()].T.contiguous(), scales)
 
-    def refit_scales(self, weight: Tensor, rounded: Rounded, hessian: Tensor) -> Rounded:
+    def refit_scales(self, weight: Tensor, quantized: Quantized, hessian: Tensor) -> Quantized:
         """With the integers fixed, move each group's scale in turn to its least-squares value."""
-        scales, size = rounded.scales.clone(), weight.shape[1] // rounded.scales.shape[1]
-        errors = weight - rounded.dequantized()
+        scales, size = quantized.scales.clone(), weight.shape[1] // quantized.scales.shape[1]
+        errors = weight - quantized.dequantized()
         for group in range(scales.shape[1]):
             own = slice(group * size, (group + 1) * size)
-            values, before = rounded.values[:, own].float(), scales[:, group].float()
-            slope = ((errors @ hessian[own].T) * values).sum(1)
-            bend = ((values @ hessian[own, own]) * values).sum(1)
-            after = self._storable(before + (slope / bend).where(bend > 0, 0))
+            values, before = quantized.values[:, own].float(), scales[:, group].float()
+            gradient = ((errors @ hessian[own].T) * values).sum(1)
+            curvature = ((values @ hessian[own, own]) * values).sum(1)
+            after = self._storable(before + (gradient / curvature).where(curvature > 0, 0))
             errors[:, own] -= values * (after.float() - before)[:, None]
             scales[:, group] = after
-        return Rounded(rounded.values, scales)
+        return Quantized(quantized.values, scales)
 
     def _search(self, weight: Tensor, costs: Tensor) -> Tensor:
         peaks = self._peaks(weight)
         groups, costs = weight.view(*peaks.shape, -1), costs.view(peaks.shape[1], -1)
         best, least = peaks, torch.full_like(peaks, torch.inf)
-        for reach in _REACHES:
-            scales = self._storable(peaks / reach).float()
+        for steps_to_peak in _SEARCHED_STEPS:
+            scales = self._storable(peaks / steps_to_peak).float()
             steps = groups / scales[..., None]
             errors = self._round(steps.clone()).sub_(steps).square_().mul_(costs).sum(-1)
             errors *= scales.square()
@@ -123,9 +128,9 @@ class Quantizer:
 
     def _peaks(self, weight: Tensor) -> Tensor:
         """Each group's largest size, in int4 with the sign that maps it to the longer range."""
-        groups = weight.view(len(weight), self._scheme.groups(weight.shape[1]), -1)
+        groups = weight.view(len(weight), self._format.num_groups(weight.shape[1]), -1)
         low, high = groups.amin(-1), groups.amax(-1)
-        return (-low).where(-low > high, high if self._scheme.format == "int8" else -high)
+        return (-low).where(-low > high, high if self._format.element == "int8" else -high)
 
     def _round(self, steps: Tensor) -> Tensor:
         return steps.round_().clamp_(self._least, self._most)

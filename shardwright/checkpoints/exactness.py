@@ -6,43 +6,39 @@ from dataclasses import replace
 import numpy as np
 
 from shardwright.checkpoints import reading
-from shardwright.checkpoints.quantized import refuse
+from shardwright.checkpoints.quantized import refuse, scheme_of
 from shardwright.checkpoints.stored import View
 from shardwright.formats.floats import to_float32
-from shardwright.models.shards import stacked_with
+from shardwright.formats.weights import WeightFormat
+from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
-from shardwright.models.tensors import model_tensors
-from shardwright.quantization.scheme import Scheme
 from shardwright.system.errors import ShardwrightError
 
 
-def stored_scheme(spec: ModelSpec, views: Mapping[str, View], stored: Mapping[str, View]) -> Scheme:
-    """The config's scheme, with what only the tensors tell."""
-    assert spec.source_scheme
-    matrices = [tensor for tensor in model_tensors(spec) if len(tensor.axes) == 2]
+def stored_scheme(
+    spec: ModelSpec, described: WeightFormat, views: Mapping[str, View], stored: Mapping[str, View]
+) -> Scheme:
+    """The format that the config describes, for the matrices that really have it."""
+    matrices = [tensor for tensor in spec.tensors() if len(tensor.shape) == 2]
     quantized = [tensor for tensor in matrices if views[tensor.name].scales]
-    floats = [t for t in matrices if t.is_layer_matrix and not views[t.name].scales]
+    floats = {tensor.stored_name for tensor in matrices if not views[tensor.name].scales}
     if not quantized:
         raise ShardwrightError(
             "config.json has a `quantization_config`, but no matrix is stored with scales. "
             "Remove the key if the weights are floats."
         )
-    stacks, used = set(map(stacked_with, floats)), {view.name for view in views.values()}
+    used = {view.name for view in views.values()}
     for tensor in quantized:
         view = views[tensor.name]
-        if view.norm_head or not (tensor.is_layer_matrix or tensor.module == "logits"):
+        if view.norm_head or tensor.role == "embedding":
             refuse(f"its {view.name} too")
-        if stacked_with(tensor) in stacks:
+        if tensor.stored_name in floats:
             refuse(f"{view.name}, but not a matrix that it is fused with")
         _check_scales(view, spec.dtype)
-        _check_companions(view, stored, used, spec.source_scheme)
+        _check_companions(view, stored, used, described)
     zeros = (views[tensor.name].zeros for tensor in quantized)
-    return replace(
-        spec.source_scheme,
-        zero_points=any(part and _any_nonzero(part) for part in zeros),
-        head=quantized[-1].module == "logits",
-        floats=tuple(tensor.name for tensor in floats),
-    )
+    zero_point = any(part and _any_nonzero(part) for part in zeros)
+    return scheme_of(quantized, replace(described, zero_point=zero_point))
 
 
 def _check_scales(view: View, dtype: str) -> None:
@@ -57,11 +53,11 @@ def _check_scales(view: View, dtype: str) -> None:
 
 
 def _check_companions(
-    view: View, stored: Mapping[str, View], used: set[str], scheme: Scheme
+    view: View, stored: Mapping[str, View], used: set[str], format: WeightFormat
 ) -> None:
     module, columns = view.name.removesuffix(".weight"), view.shape[1]
     if groups := stored.get(f"{module}.g_idx") or stored.get(f"{module}.weight_g_idx"):
-        in_order = np.arange(columns) // (scheme.group_size or columns)
+        in_order = np.arange(columns) // (format.group_size or columns)
         if groups.shape != (columns,) or groups.dtype != "int32":
             raise ShardwrightError(f"{groups.name} does not fit its matrix. The file is damaged.")
         if not np.array_equal(reading.read(groups, range(columns))[:, 0], in_order):

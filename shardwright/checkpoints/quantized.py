@@ -1,18 +1,23 @@
 """Sources that are already quantized: what their config says, and where their integers lie."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from shardwright.checkpoints.stored import Packing, Stored, View
-from shardwright.models.families.family import Config, read_config
-from shardwright.quantization.scheme import Method, Scheme
+from shardwright.formats.dtypes import Dtype
+from shardwright.formats.weights import WeightFormat
+from shardwright.models.config import ModelConfig
+from shardwright.models.families.keys import Config, read_config
+from shardwright.models.scheme import Scheme
+from shardwright.models.tensors import TensorSpec
 from shardwright.system.errors import ShardwrightError
 
 _SUFFIXES = (
     *("qweight", "qzeros", "scales", "g_idx", "bias"),
     *(f"weight_{end}" for end in ("packed", "scale", "zero_point", "shape", "g_idx")),
 )
+_COMPRESSED_KEYS = {"config_groups", "sparsity_config"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class _Keys:
     config_groups: dict[str, dict[str, Any]] | None = None
     kv_cache_scheme: Any = None
     transform_config: Any = None
-    sparsity_config: Any = None
+    sparsity_config: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,17 +47,17 @@ class _Numbers:
     dynamic: bool | str = False
 
     def __str__(self) -> str:
-        kind = ("static", "dynamic")[bool(self.dynamic)]
-        symmetry = ("asymmetric", "symmetric")[self.symmetric]
+        kind = "dynamic" if self.dynamic else "static"
+        symmetry = "symmetric" if self.symmetric else "asymmetric"
         return f"{self.type}{self.num_bits}, {kind}, {symmetry}, per {self.strategy}"
 
 
-def described_scheme(config: Config) -> Scheme | None:
+def described_format(config: Config, dtype: Dtype) -> WeightFormat | None:
     """What the config promises. Which matrices stay in float, only the tensors can tell."""
     if (keys := _keys(config)) is None:
         return None
     if keys.quant_method == "compressed-tensors":
-        return _compressed_scheme(keys)
+        return _compressed_format(keys, dtype)
     if keys.quant_method not in ("gptq", "awq"):
         refuse(keys.quant_method)
     awq = keys.quant_method == "awq"
@@ -61,11 +66,28 @@ def described_scheme(config: Config) -> Scheme | None:
         refuse(f"{keys.quant_method} in the {layout} layout")
     if keys.bits != 4 and (awq or keys.bits != 8):
         refuse(f"{keys.bits}-bit {keys.quant_method}")
-    group = keys.group_size if keys.group_size > 0 else None
-    return Scheme("int4" if keys.bits == 4 else "int8", group, zero_points=awq or not keys.sym)
+    return WeightFormat(
+        "int4" if keys.bits == 4 else "int8",
+        group_size=keys.group_size if keys.group_size > 0 else None,
+        scale_dtype=dtype,
+        zero_point=awq or not keys.sym,
+    )
 
 
-def quantized_view(module: str, stored: Mapping[str, View], config: Config) -> View | None:
+def described_scheme(model: ModelConfig) -> Scheme | None:
+    """For `plan`, which reads no tensor: every matrix of the layers, as the config describes it."""
+    format = described_format(model.config, model.spec.dtype)
+    matrices = (tensor for tensor in model.spec.tensors() if tensor.is_layer_matrix)
+    return scheme_of(matrices, format) if format else None
+
+
+def scheme_of(matrices: Iterable[TensorSpec], format: WeightFormat) -> Scheme:
+    """Its method is the choice of `quantize` that writes this format."""
+    method = "smoothquant" if format.activations == "int8" else format.element
+    return Scheme(method, {tensor.stored_name: format for tensor in matrices})
+
+
+def quantized_view(module: str, stored: Mapping[str, View], model: ModelConfig) -> View | None:
     """The module's integers as [outputs, inputs] with their scales, if it is stored that way."""
     own = {
         end: stored[name].pieces[0]
@@ -74,21 +96,20 @@ def quantized_view(module: str, stored: Mapping[str, View], config: Config) -> V
     }
     if not own.keys() & {"qweight", "weight_scale"}:
         return None
-    keys, scheme = _keys(config), described_scheme(config)
-    if keys is None or scheme is None:
+    keys, format = _keys(model.config), described_format(model.config, model.spec.dtype)
+    if keys is None or format is None:
         raise ShardwrightError(
             f"{module} is quantized, but config.json has no `quantization_config`. If there is a "
             "quantize_config.json, put its contents under that key, with a `quant_method`."
         )
-    bits = 8 // scheme.values_per_byte
     try:
-        found = _compressed(own, bits) if "weight_scale" in own else _transposed(own, keys)
+        found = _compressed(own, format.bits) if "weight_scale" in own else _transposed(own, keys)
     except KeyError as error:
         raise ShardwrightError(f"The checkpoint lacks {module}.{error.args[0]}.") from None
     values, scales, zeros = found
-    if values.dtype != ("int32" if values.packing else scheme.storage):
+    if values.dtype != ("int32" if values.packing else format.storage):
         raise ShardwrightError(f"{module} is stored as {values.dtype}, against its config.")
-    return _joined(f"{module}.weight", values, scales, zeros, scheme)
+    return _joined(f"{module}.weight", values, scales, zeros, format)
 
 
 def companions(view: View) -> list[str]:
@@ -104,51 +125,60 @@ def refuse(variant: str) -> NoReturn:
 
 
 def _keys(config: Config) -> _Keys | None:
-    if not (given := config.get("quantization_config")):
+    if not (given := config.get("quantization_config") or config.get("compression_config")):
         return None
     if not isinstance(given, dict):
         refuse(str(given))
+    if isinstance(inner := given.get("quantization_config"), dict):  # the first compressed-tensors
+        given = given | inner
+    if given.get("quant_method") in (None, "sparseml") and given.keys() & _COMPRESSED_KEYS:
+        given = given | {"quant_method": "compressed-tensors"}
     older = {"bits": given.get("w_bit"), "group_size": given.get("q_group_size")}
     return read_config(older | {"checkpoint_format": given.get("format")} | given, _Keys)
 
 
-def _compressed_scheme(keys: _Keys) -> Scheme:
-    for extra in ("kv_cache_scheme", "transform_config", "sparsity_config"):
+def _compressed_format(keys: _Keys, dtype: Dtype) -> WeightFormat | None:
+    for extra in ("kv_cache_scheme", "transform_config"):
         if getattr(keys, extra):
             refuse(f"compressed-tensors with a {extra}")
+    # The format `dense` only records that some weights are zero: all of them are stored.
+    if (sparsity := (keys.sparsity_config or {}).get("format", "dense")) != "dense":
+        refuse(f"compressed-tensors with a sparsity_config of the format {sparsity}")
+    if keys.sparsity_config and not keys.config_groups:
+        return None
     if keys.format not in ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"):
         refuse(f"compressed-tensors in the format {keys.format}")
-    schemes = set(map(_group_scheme, (keys.config_groups or {}).values()))
-    if len(schemes) != 1:
-        refuse(f"compressed-tensors with {len(schemes)} schemes")
-    return schemes.pop()
+    formats = {_group_format(group, dtype) for group in (keys.config_groups or {}).values()}
+    if len(formats) != 1:
+        refuse(f"compressed-tensors with {len(formats)} schemes")
+    return formats.pop()
 
 
-def _group_scheme(group: dict[str, Any]) -> Scheme:
+def _group_format(group: dict[str, Any], dtype: Dtype) -> WeightFormat:
     weights = read_config(group.get("weights") or {"num_bits": 16, "type": "float"}, _Numbers)
     inputs = (
         read_config(group["input_activations"], _Numbers)
         if group.get("input_activations")
         else None
     )
-    methods: dict[tuple[str, int, bool], Method] = {
-        ("int", 4, False): "int4",
-        ("int", 8, False): "int8",
-        ("int", 8, True): "smoothquant",
-        ("float", 8, True): "fp8",
+    formats = {  # by the weights' type and bits, and whether the activations are quantized
+        ("int", 4, False): WeightFormat("int4"),
+        ("int", 8, False): WeightFormat("int8"),
+        ("int", 8, True): WeightFormat("int8", activations="int8"),
+        ("float", 8, True): WeightFormat("fp8", activations="fp8"),
     }
-    method = methods.get((weights.type, weights.num_bits, inputs is not None))
+    format = formats.get((weights.type, weights.num_bits, inputs is not None))
     strategies = ("tensor", "channel") if inputs else ("tensor", "channel", "group")
     per_token = _Numbers(8, weights.type, strategy="token", dynamic=True)
     if (
-        method is None
+        format is None
         or weights.strategy not in strategies
         or (inputs and (inputs != per_token or not weights.symmetric))
         or group.get("output_activations")
     ):
         refuse(f"compressed-tensors; weights: {weights}; activations: {inputs or 'float'}")
     size = weights.group_size if weights.strategy == "group" else None
-    return Scheme(method, size, zero_points=not weights.symmetric)
+    return replace(format, group_size=size, scale_dtype=dtype, zero_point=not weights.symmetric)
 
 
 _Parts = tuple[Stored, Stored, Stored | None]  # values, scales and zero points
@@ -159,7 +189,7 @@ def _transposed(own: Mapping[str, Stored], keys: _Keys) -> _Parts:
     awq = keys.quant_method == "awq"
     along_outputs = Packing(keys.bits, axis=0, interleaved=awq)
     values = along_outputs if awq else Packing(keys.bits, axis=1)
-    zeros = replace(along_outputs, added=int(not awq and keys.checkpoint_format == "gptq"))
+    zeros = replace(along_outputs, less_one=not awq and keys.checkpoint_format == "gptq")
     return (
         replace(own["qweight"].transposed(), packing=values),
         own["scales"].transposed(),
@@ -177,14 +207,14 @@ def _compressed(own: Mapping[str, Stored], bits: int) -> _Parts:
 
 
 def _joined(
-    name: str, values: Stored, scales: Stored, zeros: Stored | None, scheme: Scheme
+    name: str, values: Stored, scales: Stored, zeros: Stored | None, format: WeightFormat
 ) -> View:
     view = View(name, (values,))
     if len(view.shape) != 2 or 0 in view.shape:
         raise ShardwrightError(f"{name} has the shape {view.shape}, which is not a matrix's.")
-    if view.shape[1] % (scheme.group_size or 1):
-        refuse(f"groups of {scheme.group_size}, which do not divide the width of {name}")
-    shape = (view.shape[0], scheme.groups(view.shape[1]))
+    if view.shape[1] % (format.group_size or 1):
+        refuse(f"groups of {format.group_size}, which do not divide the width of {name}")
+    shape = (view.shape[0], format.num_groups(view.shape[1]))
 
     def beside(stored: Stored) -> View:
         if stored.shape in ((), (1,)):  # one for the whole matrix

@@ -90,6 +90,9 @@ def _read_packed(stored: Stored, rows: range, columns: range) -> Array:
     along = wanted[packing.axis]
     wanted[packing.axis] = range(along.start // count, math.ceil(along.stop / count))
     words = _read_stored(replace(stored, packing=None), *wanted)
+    if packing.less_one:
+        ones = 0x11111111 if packing.bits == 4 else 0x01010101
+        words = words.view(np.uint32) + np.uint32(ones)
     values = words.view(np.uint8).reshape(*words.shape, -1)
     if packing.bits == 4:
         spread = values.astype(np.uint16)
@@ -97,7 +100,7 @@ def _read_packed(stored: Stored, rows: range, columns: range) -> Array:
         values = spread.view(np.uint8)
     if packing.interleaved:
         values = values.reshape(*words.shape, 2, -1).swapaxes(2, 3).reshape(values.shape)
-    values = (values + np.uint8(packing.added)) & np.uint8((1 << packing.bits) - 1)
+    values = values & np.uint8((1 << packing.bits) - 1)
     values -= np.uint8(1 << packing.bits - 1)
     signed, start = values.view(np.int8), along.start % count
     if packing.axis == 1:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Literal
 
 from shardwright.checkpoints.stored import unreadable
-from shardwright.models.config import CONFIG, PARAMS
+from shardwright.models.families.registry import CONFIG, PARAMS
 from shardwright.system import files
 from shardwright.system.errors import ShardwrightError
 
 Format = Literal["safetensors", "bin", "meta"]
 
 _ADAPTER = "adapter_config.json"
+_ADAPTER_FILES = (_ADAPTER, "adapter_model.safetensors", "adapter_model.bin")
 _SINGLE: dict[Format, str] = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
 
 DESCRIPTIONS = (CONFIG, PARAMS, _ADAPTER, *(f"{name}.index.json" for name in _SINGLE.values()))
@@ -25,6 +26,8 @@ class Selection:
     format: Format
     config: str
     weights: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    """What was passed over, as sentences for the user."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class _Index:
 
 def config_name(names: Collection[str], folder: Path, source: str) -> str:
     if CONFIG in names or PARAMS in names:
+        if adapter := next((name for name in _ADAPTER_FILES if name in names), None):
+            raise ShardwrightError(
+                f"{source} holds a LoRA adapter ({adapter}) beside a model, and building the model "
+                "would drop it. Merge the adapter (peft's merge_and_unload) and build from the "
+                "result. If it is merged already, build from a folder without its files."
+            )
         return CONFIG if CONFIG in names else PARAMS
     if _ADAPTER in names:
         base = files.read_json(folder / _ADAPTER, dict).get("base_model_name_or_path")
@@ -50,7 +59,9 @@ def select(names: Collection[str], folder: Path, source: str) -> Selection:
     if CONFIG in names:
         for kind, single in _SINGLE.items():
             if weights := _weights(single, names, folder):
-                return Selection(kind, CONFIG, weights)
+                return Selection(
+                    kind, CONFIG, weights, _stale_index(single, weights, names, folder)
+                )
     parts = sorted(name for name in names if re.fullmatch(r"consolidated\.\d+\.pth", name))
     if PARAMS in names and parts:
         _require([f"consolidated.{number:02}.pth" for number in range(len(parts))], names, source)
@@ -91,6 +102,19 @@ def _weights(single: str, names: Collection[str], folder: Path) -> tuple[str, ..
         )
     _require(sets[0] if sets else (), names, str(folder))
     return ()
+
+
+def _stale_index(
+    single: str, weights: tuple[str, ...], names: Collection[str], folder: Path
+) -> tuple[str, ...]:
+    """A note, if there is an index and it does not list the chosen files."""
+    index = f"{single}.index.json"
+    if index not in names or _listed(folder / index) == weights:
+        return ()
+    return (
+        f"{index} is stale: it lists other files than {weights[0]}"
+        f"{'' if len(weights) == 1 else ' and its set'}, which was used in its place.",
+    )
 
 
 def _numbered_sets(single: str, names: Collection[str]) -> list[tuple[str, ...]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardwright.formats.dtypes import ITEM_BYTES
-from shardwright.models.families.family import Rows
+from shardwright.models.origins import Rows
 from shardwright.system.errors import ShardwrightError
 
 
@@ -17,8 +17,8 @@ class Packing:
     axis: int
     interleaved: bool = False
     """A word holds its even values and then its odd ones."""
-    added: int = 0
-    """What to add to each stored value, modulo its range."""
+    less_one: bool = False
+    """One was subtracted from each value by subtracting from the whole word, so a 0 borrows."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class View:
     """The axis along which the pieces join."""
     rows: Rows | None = None
     norm_head: bool = False
+    """Each row is read divided by its length."""
     scales: "View | None" = None
     """[rows, groups] for a quantized matrix, whose weights are (value - zero) * scale."""
     zeros: "View | None" = None

@@ -63,7 +63,7 @@ def _examine(recipe: Recipe) -> Iterator[tuple[str, Finding]]:
     yield "shared memory", caught(_shared_memory, "Mount a tmpfs at /dev/shm.")
     yield "disk", caught(partial(_disk, store), "Choose another `store`.")
     if launcher.has_hosts:
-        yield "hosts", caught(partial(_hosts, launcher, store, host_budget(recipe.as_dict())), None)
+        yield "hosts", caught(partial(_hosts, launcher, store, host_budget(recipe)), None)
 
 
 def _print(name: str, finding: Finding) -> None:
@@ -101,7 +101,7 @@ def _memory(recipe: Recipe) -> Finding:
     limit = min([total, *(limit for limit, _ in resources.cgroup_memory())])
     bound = f"a cgroup limit of {format_size(limit)}" if limit < total else format_size(total)
     detail = f"{format_size(available)} available of {bound}; {resources.cores()} cores"
-    if recipe.memory.host and host_budget(recipe.as_dict()) > available:
+    if recipe.memory.host and host_budget(recipe) > available:
         return Finding("note", detail, "memory.host is above that. Lower it, or leave it unset.")
     if available < _LOW_MEMORY:
         return Finding("note", detail, "validate may need more. Free some, or use until=build.")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-import msgspec
 from omegaconf import DictConfig
 
 from shardwright.cli import preflight, recipes, secrets
@@ -72,7 +71,7 @@ def _run(
     recipe: Recipe, output: Output | None, folder: Path, record: BuildRecord, known_secrets: Secrets
 ) -> None:
     stages = recipe.chosen_stages()
-    record.memory_budget_bytes = planner.host_budget(recipe.as_dict())
+    record.memory_budget_bytes = planner.host_budget(recipe)
     runner = Runner(
         stages=stages,
         store=recipe.store_path,
@@ -96,11 +95,3 @@ def _run(
             else:
                 record.engine = output.path
         runner.pins.release()
-
-
-def chosen_stages(recipe: object) -> list[str]:
-    return list(msgspec.convert(recipe, Recipe).chosen_stages())
-
-
-def store_of(recipe: object) -> Path:
-    return msgspec.convert(recipe, Recipe).store_path

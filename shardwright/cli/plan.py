@@ -3,9 +3,7 @@
 import json
 from dataclasses import asdict
 
-import hydra
-
-from shardwright.cli import job, recipes
+from shardwright.cli import preflight, recipes
 from shardwright.cli.summary import table
 from shardwright.planning import plan as planner
 from shardwright.system.errors import ShardwrightError
@@ -13,13 +11,10 @@ from shardwright.system.resources import format_size
 
 
 def main(arguments: list[str]) -> int:
-    invocation = recipes.prepare([word for word in arguments if word != "--json"], sweeping=False)
-    with recipes.hydra_errors(), hydra.initialize_config_dir(str(recipes.CONF), version_base="1.3"):
-        recipe = recipes.resolve(hydra.compose(recipes.CONFIG_NAME, invocation.overrides))
-    if not (recipe["model"]["source"] or recipe["model"]["config"]):
+    recipe = recipes.load([word for word in arguments if word != "--json"])
+    if not (recipe.model.source or recipe.model.config):
         raise ShardwrightError("Say which model to plan for: model.source=<a Hub id or a folder>.")
-    plan = planner.plan(recipe, job.chosen_stages(recipe), planner.spec_of(recipe))
-    planner.check_disk(plan, job.store_of(recipe))
+    plan = preflight.fresh_plan(recipe)
     if "--json" in arguments:
         totals = {
             "fits": not plan.problems,
@@ -55,7 +50,7 @@ def _describe(plan: planner.Plan) -> str:
         verdict += " This machine cannot build it."
     return "\n\n".join(
         [
-            f"{plan.parameters:,} parameters",
+            "\n".join([f"{plan.parameters:,} parameters", *plan.notes]),
             table([("stage", "host memory", "disk"), *stages], right=(1, 2)),
             table(
                 [("fullest rank", plan.gpu or "on a GPU (name one with gpu=)"), *gpu], right=(1,)

@@ -9,10 +9,13 @@ from shardwright.cli import disk
 from shardwright.cli.outputs import Output
 from shardwright.engines import artifacts
 from shardwright.engines.recipe import Recipe
-from shardwright.models.layout import Parallel
+from shardwright.exporting import limits as export_limits
+from shardwright.models.parallel import Parallel
 from shardwright.pipelines.runner import Runner
 from shardwright.planning import plan as planner
+from shardwright.quantization.settings import Settings, choose_scheme
 from shardwright.system.errors import ShardwrightError
+from shardwright.tokenization.datasets import Dataset
 
 _RANK_STAGES = {"shard", "build"}
 _STAGES_THAT_RUN_THE_ENGINE = {"validate", "benchmark"}
@@ -24,12 +27,14 @@ def check(recipe: Recipe, remaining: Sequence[str], runner: Runner, output: Outp
         check_ranks(recipe, remaining, runner)
 
 
-def check_disk(plan: planner.Plan, recipe: Recipe) -> None:
-    """Add to the plan's problems, for a build that finds nothing in the store."""
+def fresh_plan(recipe: Recipe) -> planner.Plan:
+    """The plan of a build that finds nothing in the store."""
+    plan = _plan(recipe, list(recipe.chosen_stages()), planner.source_model(recipe))
     output = Output.of(recipe, run_folder=Path.cwd())
     plan.problems += disk.shortages(
         plan.stage_disk_bytes, recipe.store_path, output, done={}, staged_bytes=0
     )
+    return plan
 
 
 def check_ranks(recipe: Recipe, remaining: Sequence[str], runner: Runner) -> None:
@@ -47,15 +52,27 @@ def _check_fit(
     recipe: Recipe, remaining: Sequence[str], runner: Runner, output: Output | None
 ) -> None:
     if "convert" in runner.artifacts:
-        spec = artifacts.model(runner.artifacts).spec
+        converted = artifacts.model(runner.artifacts)
+        model = planner.SourceModel(converted.spec, converted.scheme)
     else:
-        spec = planner.spec_of(replace(recipe, model=replace(recipe.model, config=None)).as_dict())
-    plan = planner.plan(recipe.as_dict(), remaining, spec)
+        model = planner.source_model(replace(recipe, model=replace(recipe.model, config=None)))
+    plan = _plan(recipe, remaining, model)
     plan.problems += disk.shortages(
         plan.stage_disk_bytes, runner.store, output, runner.artifacts, runner.pins.staged_bytes()
     )
     if plan.problems:
         raise ShardwrightError(plan.refusal())
+
+
+def _plan(recipe: Recipe, stages: Sequence[str], model: planner.SourceModel) -> planner.Plan:
+    """After the checks that belong to other packages than the planner."""
+    settings = Settings(**recipe.quantize.as_dict())
+    scheme = choose_scheme(model.spec, settings, model.scheme)
+    if settings.calibrates and "quantize" in stages:
+        Dataset.locate(str(settings.calibration), "quantize.calibration", settings.column)
+    if "export" in stages and "build" not in stages:
+        export_limits.check(model.spec, scheme)
+    return planner.plan(recipe, stages, model)
 
 
 def _is_instant(stage: str, recipe: Recipe) -> bool:

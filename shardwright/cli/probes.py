@@ -82,7 +82,7 @@ def _triton() -> Finding:
 
 def _tensorrt() -> Finding:
     from shardwright.backends.tensorrt import library
-    from shardwright.quantization.scheme import Scheme
+    from shardwright.models.scheme import Scheme
 
     if not any(map(util.find_spec, ("tensorrt", "tensorrt_rtx"))):
         return Finding("note", "not installed", _TENSORRT)

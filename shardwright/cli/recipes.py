@@ -111,10 +111,6 @@ def from_config(config: DictConfig) -> Recipe:
     return recipe
 
 
-def resolve(config: DictConfig) -> dict[str, Any]:
-    return from_config(config).as_dict()
-
-
 def escape(text: str) -> str:
     """Text that OmegaConf will not take for an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from shardwright.engines.folder import TOKENIZER, rank_folder
 from shardwright.engines.manifest import Manifest
 from shardwright.engines.publishing import Contents
+from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
-from shardwright.quantization.scheme import Scheme
 from shardwright.system.files import read_json
 from shardwright.tokenization.spec import TokenizerSpec
 
@@ -34,6 +34,8 @@ class Model:
     revision: str
     spec: ModelSpec
     tokenizer: TokenizerSpec
+    scheme: Scheme | None
+    """For a source that is already quantized."""
 
 
 def model(inputs: Inputs) -> Model:

@@ -2,13 +2,17 @@
 
 from pathlib import Path
 
+import msgspec
+
 from shardwright.engines.manifest import Manifest
-from shardwright.models.config import MAX_HEAD_DIM
+from shardwright.engines.upgrade import FORMAT, upgrade
 from shardwright.system import files
 from shardwright.system.errors import ShardwrightError
 
 MANIFEST = "engine.json"
 TOKENIZER = "tokenizer"
+
+_REMEDY = "Delete the engine's folder and build it again."
 
 
 def rank_folder(engine: Path, rank: int) -> Path:
@@ -20,10 +24,17 @@ def read_manifest(folder: Path) -> Manifest:
         raise ShardwrightError(
             f"{folder} is not an engine: it has no {MANIFEST}. Build one with `output={folder}`."
         )
+    path = folder / MANIFEST
     try:
-        return files.read_manifest(folder / MANIFEST, Manifest)
+        values = files.read_manifest(path, dict)
     except ShardwrightError as error:
-        raise ShardwrightError(f"{error} Delete the engine's folder and build it again.") from None
+        raise ShardwrightError(f"{error} {_REMEDY}") from None
+    if isinstance(version := values.get("format"), int) and version > FORMAT:
+        raise ShardwrightError(f"{path} has format {version}. Upgrade Shardwright to open it.")
+    try:
+        return msgspec.convert(upgrade(values), Manifest)
+    except (msgspec.ValidationError, LookupError, TypeError) as error:
+        raise ShardwrightError(f"{path} is damaged ({error}). {_REMEDY}") from None
 
 
 def open_manifest(folder: Path) -> Manifest:
@@ -31,31 +42,6 @@ def open_manifest(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     if name := files.outside(manifest.files):
         raise ShardwrightError(f"{folder / MANIFEST} points outside its folder ({name}).")
-    if part := _senseless(manifest):
-        raise ShardwrightError(
-            f"{folder / MANIFEST} is damaged in `{part}`. Build the engine again."
-        )
     if name := files.damaged(folder, manifest.files):
-        raise ShardwrightError(f"{folder / name} is missing or damaged. Build the engine again.")
+        raise ShardwrightError(f"{folder / name} is missing or damaged. {_REMEDY}")
     return manifest
-
-
-def _senseless(manifest: Manifest) -> str | None:
-    """What cannot be right in a manifest. One that has a checksum never gets this far wrong."""
-    spec, parallel, limits = manifest.spec, manifest.parallel, manifest.limits
-    sizes = (limits.max_batch_size, limits.max_seq_len, limits.max_batch_tokens)
-    folders = {name.partition("/")[0] for name in manifest.files if name.startswith("rank-")}
-    sound = {
-        "parallel": all(0 < size <= 1024 for size in (parallel.tp, parallel.pp, parallel.dp)),
-        "files": len(folders) == parallel.ranks,
-        "limits": all(0 < size <= 1 << 24 for size in sizes) and 0 < manifest.gpu_fraction <= 1,
-        "spec": spec.heads % spec.kv_heads == 0
-        and {len(spec.windows), len(spec.score_scales)} <= {0, spec.layers},
-        "rope": spec.rope is None
-        or (
-            0 <= spec.rope.dim <= spec.head_dim <= MAX_HEAD_DIM
-            and spec.rope.rope_theta > 1
-            and 0 < spec.rope.original_max_position_embeddings <= 1 << 24
-        ),
-    }
-    return next((part for part, holds in sound.items() if not holds), None)

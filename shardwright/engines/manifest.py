@@ -6,18 +6,23 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shardwright.kernels.operands import PAGE
-from shardwright.models.layout import Parallel
+from shardwright.models.layout import RankLayout, rank_layouts
+from shardwright.models.parallel import Parallel
+from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
-from shardwright.quantization.scheme import Scheme
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.files import FileRecord
 from shardwright.tokenization.spec import TokenizerSpec
+
+Device = Literal["auto", "cpu", "cuda"]
 
 _DEFAULT_LENGTH = 8192
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The defaults that an engine is loaded with."""
+
     max_batch_size: int
     max_seq_len: int
     max_batch_tokens: int
@@ -47,7 +52,7 @@ class Target:
     """What the build stage compiled for."""
 
     backend: Literal["torch", "tensorrt"]
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Device = "auto"
     library: str | None = None
     version: str | None = None
     capability: tuple[int, int] | None = None
@@ -62,14 +67,19 @@ class Blueprint:
     parallel: Parallel
     limits: Limits
     gpu_fraction: float
+    target: Target
+
+    @property
+    def layouts(self) -> list[RankLayout]:
+        """Of one replica's ranks."""
+        return rank_layouts(self.spec, self.parallel)
 
 
 @dataclass(frozen=True)
 class Manifest(Blueprint):
-    format: Literal[1]
+    format: Literal[2]
     source: str
     revision: str
-    target: Target
     tokenizer: TokenizerSpec
     validation: dict[str, Any] | None = None
     """The metrics of the validate stage. None if the engine was published without it."""

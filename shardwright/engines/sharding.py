@@ -7,9 +7,10 @@ import numpy as np
 
 from shardwright.checkpoints import reading, safetensors
 from shardwright.checkpoints.stored import View
+from shardwright.formats.dequantize import pack
 from shardwright.formats.floats import Array, from_float32, is_finite, numpy_dtype, to_float32
-from shardwright.models.shards import Shard, Slice
-from shardwright.quantization import rounding
+from shardwright.models.shards import Shard
+from shardwright.models.tensors import Slice
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.progress import Advance
@@ -41,20 +42,18 @@ def stream(
 def _slice_blocks(
     shard: Shard, piece: Slice, source: QuantizedCheckpoint, size: int
 ) -> Iterator[Array]:
-    tensor, columns, scheme = piece.tensor, piece.columns, source.scheme
-    view, kind = source.view(tensor), shard.name.rpartition(".")[2]
-    real = range(piece.rows.start, min(piece.rows.stop, view.shape[0]))
-    if kind in ("scale", "zero"):
-        read = source.scales if kind == "scale" else source.zeros
-        width = view.shape[1] // scheme.group_within(columns)
-        yield from (
-            read(tensor, rows, columns) for rows in reading.row_blocks(real, width, size // 8)
-        )
-    elif scheme.applies_to(tensor):
-        # Integers take less room than floats, and GPTQ's and AWQ's are stored column by column.
-        size *= 4 if view.pieces[0].packing else 1
+    tensor, columns, view = piece.tensor, piece.columns, source.view(piece.tensor)
+    real = range(piece.rows.start, min(piece.rows.stop, view.shape[0]))  # the rest is padding
+    if shard.holds != "values":
+        read = source.scales if shard.holds == "scales" else source.zeros
+        width = view.shape[1] // (shard.format.group_size or len(columns))
+        for rows in reading.row_blocks(real, width, size // 8):
+            yield read(tensor, rows, columns)
+    elif shard.format.is_quantized:
+        if view.pieces[0].packing:  # they are small, and GPTQ and AWQ store them column by column
+            size *= 4
         for rows in reading.row_blocks(real, len(columns), size):
-            yield rounding.pack(source.values(tensor, rows, columns), scheme)
+            yield pack(shard.format, source.values(tensor, rows, columns))
     else:
         for rows in reading.row_blocks(real, len(columns), size):
             yield cast(reading.read(view, rows, columns), view, shard.dtype)

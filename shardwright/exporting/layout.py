@@ -1,105 +1,107 @@
 """What an exported checkpoint holds: its config, and its tensors by their published names."""
 
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import numpy as np
 
 from shardwright.checkpoints import reading
 from shardwright.checkpoints.convert import Checkpoint
-from shardwright.models import tensors
-from shardwright.models.families import family_of, llama, meta
-from shardwright.models.families.family import Config, Origin
-from shardwright.models.shards import Shard, Slice, stack
-from shardwright.quantization.scheme import Scheme
+from shardwright.formats.weights import WeightFormat
+from shardwright.models.families.keys import Config
+from shardwright.models.families.registry import family_of
+from shardwright.models.scheme import Scheme
+from shardwright.models.shards import Shard, stack
+from shardwright.models.tensors import Slice
 
-_FORMATS = {"smoothquant": "int-quantized", "fp8": "float-quantized"}
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A published tensor: its values, and for a quantized one its scales and any zero points."""
-
+class ExportedTensor:
     shards: list[Shard]
+    """Its values, and for a quantized matrix its scales and any zero points."""
     transposed: bool
 
+    @property
+    def module(self) -> str:
+        return self.shards[0].name.rpartition(".")[0]
 
-def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[Entry]]:
+
+def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[ExportedTensor]]:
     """By part. Matrices that the family fuses get their rows back in its order."""
-    spec, origins = checkpoint.spec, _origins(checkpoint)
-    prefix = "model." if origins["q"].module.startswith("layers.") else "transformer."
-    runs: dict[str, list[tuple[int, Slice]]] = {}
-    for tensor in tensors.model_tensors(spec):
-        if tensor.module == "logits" and spec.tied and not scheme.head:
+    spec = checkpoint.spec
+    family, config = family_of(checkpoint.config).exported(checkpoint.config, spec)
+    runs: dict[str, dict[int, Slice]] = {}  # by published name, then by the first published row
+    transposed = {}
+    for tensor in spec.tensors():
+        if tensor.role == "head" and spec.tied and not scheme.quantizes_head:
             continue
-        origin, view = origins[tensor.module], checkpoint.views[tensor.name]
-        name = f"{prefix * (tensor.module != 'logits')}{origin.module.format(tensor.layer)}"
+        origin, view = family.origin_of(tensor, config, spec), checkpoint.views[tensor.name]
+        prefix = "" if tensor.role == "head" else family.exported_prefix
+        name = f"{prefix}{origin.module}.{tensor.kind}"
+        transposed[name] = origin.transposed and len(tensor.shape) == 2
         rows, columns = range(view.shape[0]), range(reading.width_of(view))
         places = reading.stored_rows(replace(view, rows=origin.rows), rows)
         edges = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(rows)]
-        runs.setdefault(f"{name}.{tensor.kind}", []).extend(
-            (int(places[start]), Slice(tensor, rows[start:stop], columns))
-            for start, stop in pairwise(edges)
-        )
-    found = []
+        for start, stop in pairwise(edges):
+            runs.setdefault(name, {})[int(places[start])] = Slice(tensor, rows[start:stop], columns)
+    parts: dict[str, list[ExportedTensor]] = {}
     for name, placed in runs.items():
-        slices = tuple(piece for _, piece in sorted(placed, key=lambda run: run[0]))
-        first = slices[0].tensor
-        transposed = origins[first.module].transposed and len(first.axes) == 2
-        found.append((first.part, Entry(stack(name, slices, spec.dtype, scheme), transposed)))
-    return {part: [entry for _, entry in own] for part, own in groupby(found, lambda one: one[0])}
+        slices = [placed[row] for row in sorted(placed)]
+        exported = ExportedTensor(stack(name, slices, spec.dtype, scheme), transposed[name])
+        parts.setdefault(slices[0].tensor.part, []).append(exported)
+    return parts
 
 
 def config(checkpoint: Checkpoint, scheme: Scheme) -> Config:
-    spec, published = checkpoint.spec, checkpoint.config
-    if spec.family == meta.MODEL_TYPE:
-        published = llama.config_of(spec, spec.context) | {"architectures": ["LlamaForCausalLM"]}
-    elif modernise := family_of(published).transformers_config:
-        published = {k: v for k, v in modernise(published).items() if k != "auto_map"}
-    published = {key: value for key, value in published.items() if key != "quantization_config"}
+    spec = checkpoint.spec
+    _, published = family_of(checkpoint.config).exported(checkpoint.config, spec)
+    published = {key: value for key, value in published.items() if key not in _QUANTIZATION_KEYS}
     published |= {"dtype": spec.dtype, "torch_dtype": spec.dtype}
-    published["tie_word_embeddings"] = spec.tied and not scheme.head
-    if scheme.method != "none":
-        published["quantization_config"] = _quantization(checkpoint, scheme)
+    published["tie_word_embeddings"] = spec.tied and not scheme.quantizes_head
+    if scheme.formats:
+        published["quantization_config"] = _quantization_config(checkpoint, scheme)
     return published
 
 
-def _origins(checkpoint: Checkpoint) -> dict[str, Origin]:
-    spec, config = checkpoint.spec, checkpoint.config
-    named = (
-        llama.NAMES if spec.family == meta.MODEL_TYPE else family_of(config).origins(spec, config)
-    )
-    return {module: Origin(at) if isinstance(at, str) else at for module, at in named.items()}
-
-
-def _quantization(checkpoint: Checkpoint, scheme: Scheme) -> Config:
-    numbers = {
-        "num_bits": 8 // scheme.values_per_byte,
-        "type": "float" if scheme.format == "fp8" else "int",
-        "symmetric": not scheme.zero_points,
-    }
-    grouping = {
-        "strategy": "group" if scheme.group_size else "channel",
-        "group_size": scheme.group_size,
-    }
-    inputs = numbers | {"strategy": "token", "dynamic": True}
+def _quantization_config(checkpoint: Checkpoint, scheme: Scheme) -> Config:
+    (format,) = scheme.distinct_formats
     floats = [
-        entry.shards[0].name.removesuffix(".weight")
+        tensor.module
         for part in entries(checkpoint, scheme).values()
-        for entry in part
-        if len(entry.shards) == 1 and entry.shards[0].slices[0].tensor.is_layer_matrix
+        for tensor in part
+        if len(tensor.shards) == 1 and tensor.shards[0].slices[0].tensor.is_layer_matrix
     ]
-    layout = _FORMATS.get(scheme.method, "pack-quantized")
-    group = {
-        "targets": ["Linear"],
-        "weights": numbers | grouping | {"dynamic": False},
-        "input_activations": inputs if scheme.quantizes_activations else None,
-        "format": layout,
-    }
+    group = _config_group(format)
+    # vLLM's head is no `Linear`, so it is quantized only if it is named.
+    if scheme.quantizes_head:
+        group["targets"].append("lm_head")
+    else:
+        floats.append("lm_head")
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": layout,
+        "format": group["format"],
         "config_groups": {"group_0": group},
-        "ignore": [*floats, *["lm_head"] * (not scheme.head)],
+        "ignore": floats,
+    }
+
+
+def _config_group(format: WeightFormat) -> Config:
+    numbers = {
+        "num_bits": format.bits,
+        "type": "float" if format.element == "fp8" else "int",
+        "symmetric": not format.zero_point,
+    }
+    grouping = {
+        "strategy": "group" if format.group_size else "channel",
+        "group_size": format.group_size,
+    }
+    per_token = numbers | {"strategy": "token", "dynamic": True}
+    return {
+        "targets": ["Linear"],
+        "weights": numbers | grouping | {"dynamic": False},
+        "input_activations": per_token if format.activations else None,
+        "format": f"{numbers['type']}-quantized" if format.activations else "pack-quantized",
     }

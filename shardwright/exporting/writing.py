@@ -10,17 +10,17 @@ from shardwright.checkpoints import reading, safetensors
 from shardwright.checkpoints.safetensors import Stream
 from shardwright.checkpoints.stored import View
 from shardwright.engines import sharding
-from shardwright.exporting.layout import Entry
+from shardwright.exporting.layout import ExportedTensor
+from shardwright.formats.dequantize import pack
 from shardwright.formats.floats import Array, to_float32
-from shardwright.quantization import rounding
+from shardwright.formats.weights import WeightFormat
 from shardwright.quantization.quantized import QuantizedCheckpoint
-from shardwright.quantization.scheme import Scheme
 from shardwright.system.progress import Advance
 
 
 def write_part(
     path: Path,
-    entries: Sequence[Entry],
+    entries: Sequence[ExportedTensor],
     source: QuantizedCheckpoint,
     block_values: int,
     advance: Advance,
@@ -33,7 +33,7 @@ def write_part(
             view = source.view(entry.shards[0].slices[0].tensor)
             streams.append(_as_stored(ours[0], view, block_values, advance))
         else:
-            streams += _compressed(ours, source.scheme) if len(ours) > 1 else ours
+            streams += _compressed(ours, entry.shards[0].format) if len(ours) > 1 else ours
     safetensors.write(path, streams)
     return [stream.name for stream in streams]
 
@@ -50,28 +50,28 @@ def _as_stored(ours: Stream, view: View, block_values: int, advance: Advance) ->
     return replace(ours, shape=stored.shape, blocks=blocks())
 
 
-def _compressed(ours: list[Stream], scheme: Scheme) -> list[Stream]:
+def _compressed(ours: list[Stream], format: WeightFormat) -> list[Stream]:
     values, scales, *zeros = ours
     name, (rows, width) = values.name, values.shape
     streams = [replace(scales, name=f"{name}_scale")]
-    if scheme.quantizes_activations:
+    if format.activations:
         return [*streams, values]
-    words = (_offset_binary(block) for block in values.blocks)
-    shape = np.array([rows, width * scheme.values_per_byte], np.int64)
+    words = (_offset_binary(block, format) for block in values.blocks)
+    shape = np.array([rows, width * format.values_per_item], np.int64)
     streams.append(Stream(f"{name}_packed", "int32", (rows, width // 4), words))
     streams.append(Stream(f"{name}_shape", "int64", (2,), [shape]))
     for zero in zeros:
-        size = (rows // (4 * scheme.values_per_byte), zero.shape[1])
-        streams.append(Stream(f"{name}_zero_point", "int32", size, _zero_words(zero, scheme)))
+        size = (rows // (32 // format.bits), zero.shape[1])
+        streams.append(Stream(f"{name}_zero_point", "int32", size, _zero_words(zero, format)))
     return streams
 
 
-def _offset_binary(packed: Array) -> Array:
-    """Our int4 has its offset already."""
-    return packed.view(np.uint8) ^ 0x80 if packed.dtype == np.int8 else packed
+def _offset_binary(packed: Array, format: WeightFormat) -> Array:
+    """compressed-tensors adds half the range to each value, as our int4 already does."""
+    return packed.view(np.uint8) ^ 0x80 if format.element == "int8" else packed
 
 
-def _zero_words(zeros: Stream, scheme: Scheme) -> Iterator[Array]:
+def _zero_words(zeros: Stream, format: WeightFormat) -> Iterator[Array]:
     """They are packed along the rows."""
     by_group = np.concatenate([to_float32(block).astype(np.int8) for block in zeros.blocks]).T
-    yield _offset_binary(rounding.pack(np.ascontiguousarray(by_group), scheme)).view(np.int32).T
+    yield _offset_binary(pack(format, np.ascontiguousarray(by_group)), format).view(np.int32).T

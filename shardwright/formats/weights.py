@@ -1,9 +1,10 @@
 """How one matrix is stored."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from shardwright.formats.dtypes import Dtype
+from shardwright.formats.dtypes import ITEM_BYTES, Dtype
 
 Element = Literal["float32", "float16", "bfloat16", "int8", "int4", "fp8"]
 
@@ -37,6 +38,21 @@ class WeightFormat:
     def values_per_item(self) -> int:
         """The weights in one item of the stored tensor."""
         return 2 if self.element == "int4" else 1
+
+    @property
+    def bits(self) -> int:
+        return 8 * ITEM_BYTES[self.storage] // self.values_per_item
+
+    @property
+    def unpacked(self) -> "WeightFormat":
+        """The same with a byte for each weight, as a matrix is before it is packed."""
+        return replace(self, element="int8") if self.element == "int4" else self
+
+    def group_within(self, columns: range) -> int:
+        """The group size of a slice. Where it cuts a group, scales repeat at a common divisor."""
+        if self.group_size is None:
+            return len(columns)
+        return math.gcd(self.group_size, columns.start, columns.stop)
 
     def num_groups(self, columns: int) -> int:
         return columns // (self.group_size or columns)

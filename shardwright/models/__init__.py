@@ -1,1 +1,1 @@
-"""One decoder for every family: its description, its tensors and how they split over ranks."""
+"""A model as a tuple of layers: their tensors, how those split over ranks, and the forward pass."""

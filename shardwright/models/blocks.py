@@ -1,88 +1,64 @@
-"""The dense blocks of the decoder: what a backend runs between attention and the collectives."""
+"""Listing a rank's dense blocks without running them, for compilers, tuners and the planner."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NoReturn
 
-from shardwright.formats.weights import WeightFormat
-from shardwright.kernels.operands import Linear, Norm
+from shardwright.kernels.operands import Gemm
+from shardwright.models.layer import Layer
 from shardwright.models.layout import RankLayout
+from shardwright.models.ops import DenseBlock, LayerContext, PagedAttention, T, Weights
+from shardwright.models.scheme import Scheme
+from shardwright.models.shards import Shard, rank_parts, weights_of
 from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
-from shardwright.quantization.scheme import Scheme
-
-T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Block(Generic[T]):
-    """Linear layers in a row. A pure function of its input, its weights and perhaps a residual."""
-
-    name: str
-    linears: tuple[Linear[T], ...]
-    residual: bool = False
-
-
-def layer_blocks(layout: RankLayout, scheme: Scheme, part: Mapping[str, T]) -> list[Block[T]]:
-    """The blocks before attention, after it, and the MLP, over the tensors of a layer's file."""
-    spec = layout.spec
-    attention_norm = norm(spec, part, "attention_norm")
-    mlp_norm = attention_norm if spec.shared_norm else norm(spec, part, "mlp_norm")
-    up = _linear(
-        spec, scheme, part, "up", norm=mlp_norm, activation=spec.activation, gated=spec.gated
-    )
-    return [
-        Block("qkv", (_linear(spec, scheme, part, "qkv", norm=attention_norm),)),
-        Block("out", (_linear(spec, scheme, part, "out"),), residual=layout.is_tp_rank0),
-        # In a parallel layer the MLP adds to attention's partial sum, on every rank.
-        Block(
-            "mlp",
-            (up, _linear(spec, scheme, part, "down")),
-            residual=layout.is_tp_rank0 or spec.parallel_residual,
-        ),
-    ]
-
-
-def head_block(
-    spec: ModelSpec, scheme: Scheme, part: Mapping[str, T], embedding: Mapping[str, T]
-) -> Block[T]:
-    tied = {} if "logits.weight" in part else {"logits.weight": embedding["tokens.weight"]}
-    final_norm = norm(spec, part, "final_norm")
-    return Block("head", (_linear(spec, scheme, {**part, **tied}, "logits", norm=final_norm),))
+def head_block(spec: ModelSpec, head: Weights[T], embedding: Weights[T] | None) -> DenseBlock[T]:
+    norm = head.norm("final_norm", spec.final_norm)
+    if "logits.weight" in head.tensors:
+        return DenseBlock("head", {"logits": head.linear("logits", norm)})
+    assert embedding, "a tied head is the embedding of the same rank"
+    return DenseBlock("head", {"logits": embedding.linear("tokens", norm)})
 
 
 def rank_blocks(
-    layout: RankLayout, scheme: Scheme, parts: Mapping[str, Mapping[str, T]]
-) -> list[Block[T]]:
-    layers = (parts[layer_part(layer)] for layer in layout.layers)
-    blocks = [block for part in layers for block in layer_blocks(layout, scheme, part)]
+    layout: RankLayout, scheme: Scheme, tensor_of: Callable[[Shard], T]
+) -> list[DenseBlock[T]]:
+    """In the order in which they run, over whatever `tensor_of` gives for each shard."""
+    parts: Mapping[str, Weights[T]] = {
+        part: weights_of(shards, {shard.name: tensor_of(shard) for shard in shards})
+        for part, shards in rank_parts(layout, scheme).items()
+    }
+    recorder = _Recorder[T]()
+    for layer in layout.layers:
+        context = LayerContext(layer, layout.tp, parts[layer_part(layer)], recorder)
+        Layer(layout.spec.layers[layer], context)
     if layout.last:
-        blocks.append(head_block(layout.spec, scheme, parts[HEAD], parts.get(EMBEDDING, {})))
-    return blocks
+        recorder.dense(head_block(layout.spec, parts[HEAD], parts.get(EMBEDDING)))
+    return recorder.blocks
 
 
-def norm(spec: ModelSpec, part: Mapping[str, T], module: str) -> Norm[T] | None:
-    if f"{module}.weight" not in part:
-        return None
-    return Norm(part[f"{module}.weight"], part.get(f"{module}.bias"), spec.norm_eps)
+def rank_gemms(layout: RankLayout, scheme: Scheme) -> list[Gemm]:
+    """The shape and the format of each linear layer, in order."""
+    blocks = rank_blocks(layout, scheme, lambda shard: shard)
+    return [linear.gemm for block in blocks for linear in block.linears.values()]
 
 
-def _linear(
-    spec: ModelSpec, scheme: Scheme, part: Mapping[str, T], module: str, **options: Any
-) -> Linear[T]:
-    weight: Any = part[f"{module}.weight"]
-    scale: Any = part.get(f"{module}.scale")
-    zero, bias = (part.get(f"{module}.{kind}") for kind in ("zero", "bias"))
-    stored = WeightFormat(spec.dtype)
-    if scale is not None:
-        element: Any = scheme.format
-        group = weight.shape[1] * scheme.values_per_byte // scale.shape[1]
-        activations = element if scheme.quantizes_activations else None
-        stored = WeightFormat(
-            element,
-            group if scale.shape[1] > 1 else None,
-            spec.dtype,
-            zero is not None,
-            activations,
-        )
-    return Linear(weight, stored, scale, bias, zero=zero, **options)
+def _not_run(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise NotImplementedError("these layers were bound only to list their blocks")
+
+
+class _Recorder(Generic[T]):
+    """Ops that keep the blocks which a layer binds."""
+
+    normalize = add_norm = all_reduce = staticmethod(_not_run)
+
+    def __init__(self) -> None:
+        self.blocks: list[DenseBlock[T]] = []
+
+    def dense(self, block: DenseBlock[T]) -> Callable[[T, T | None], T]:
+        self.blocks.append(block)
+        return _not_run
+
+    def attention(self, op: PagedAttention[T]) -> Callable[[T, Any], T]:
+        return _not_run

@@ -1,117 +1,90 @@
-"""The decoder, as one rank runs it."""
+"""The decoder as one rank runs it: the embedding, its pipeline stage's layers, and the head."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.kernels.attention import AttentionMetadata
-from shardwright.kernels.linear import Bound, normalize
-from shardwright.kernels.operands import Norm
-from shardwright.models.blocks import Block, head_block, layer_blocks, norm
+from shardwright.kernels.linear import normalize
+from shardwright.models.blocks import head_block
+from shardwright.models.layer import Layer
 from shardwright.models.layout import RankLayout
-from shardwright.models.ops import Alibi, PagedAttention
+from shardwright.models.ops import LayerContext, Ops, Weights
+from shardwright.models.scheme import Scheme
+from shardwright.models.shards import rank_parts, weights_of
 from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import EMBEDDING, HEAD, layer_part
-from shardwright.quantization.scheme import Scheme
-
-Part = Mapping[str, Tensor]
 
 
-class Machinery(Protocol):
-    """What the runtime lends the decoder."""
+class Runner(Ops[Tensor], Protocol):
+    """What the decoder needs from the runtime, beyond a layer's operations."""
 
     scheme: Scheme
 
-    def load(self, part: str) -> Part: ...
-    def bind(self, block: Block[Tensor]) -> Bound: ...
-    def attention(
-        self, op: PagedAttention[Tensor]
-    ) -> Callable[[Tensor, AttentionMetadata], Tensor]: ...
-    def all_reduce(self, partial: Tensor) -> Tensor: ...
-    def all_gather(self, columns: Tensor) -> Tensor: ...
+    def load(self, part: str) -> Mapping[str, Tensor]:
+        """The tensors in a part's file, on the rank's device."""
+
+    def all_gather(self, columns: Tensor) -> Tensor:
+        """The tensor-parallel ranks' columns, side by side."""
 
 
-def positioned(spec: ModelSpec, embedding: Part, hidden: Tensor, positions: Tensor) -> Tensor:
-    """The first layer's input, from the tokens' rows of the embedding."""
+def first_layer_input(
+    spec: ModelSpec, embedding: Weights[Tensor], rows: Tensor, positions: Tensor
+) -> Tensor:
+    """From the tokens' rows of the embedding, which it may overwrite."""
+    if spec.embedding_scale != 1:
+        # transformers rounds the factor to the activations' dtype.
+        rows *= torch.tensor(spec.embedding_scale, dtype=rows.dtype).item()
     if spec.learned_positions:
-        hidden += F.embedding(positions, embedding["positions.weight"])
-    embedding_norm = norm(spec, embedding, "embedding_norm")
-    return normalize(hidden, embedding_norm) if embedding_norm else hidden
-
-
-def attention_of(layout: RankLayout, layer: int, part: Part) -> PagedAttention[Tensor]:
-    spec = layout.spec
-    q_norm, k_norm = (norm(spec, part, module) for module in ("q_norm", "k_norm"))
-    alibi = Alibi(spec.heads, layout.heads) if spec.alibi else None
-    if spec.alibi == "falcon":
-        alibi = Alibi(spec.heads, layout.heads, spec.head_dim**-0.5, "bfloat16")
-    cache, scale = layout.kv_caches()[layer], spec.score_scale(layer)
-    return PagedAttention(
-        layer, len(layout.heads), cache, scale, None, spec.rope, alibi, q_norm, k_norm
-    )
-
-
-class Layer:
-    def __init__(self, layout: RankLayout, index: int, machinery: Machinery) -> None:
-        spec, part = layout.spec, machinery.load(layer_part(index))
-        self.qkv, self.out, self.mlp = map(
-            machinery.bind, layer_blocks(layout, machinery.scheme, part)
-        )
-        self.attend, self.all_reduce = (
-            machinery.attention(attention_of(layout, index, part)),
-            machinery.all_reduce,
-        )
-        self.is_tp_rank0, self.parallel = layout.is_tp_rank0, spec.parallel_residual
-        self.attention_norm, self.mlp_norm = (
-            norm(spec, part, module) if spec.normed_residual else None
-            for module in ("attention_norm", "mlp_norm")
-        )
-
-    def __call__(self, hidden: Tensor, batch: AttentionMetadata) -> Tensor:
-        attended = self.attend(self.qkv(hidden, None), batch)
-        partial = self.out(attended, self._residual(hidden, self.attention_norm))
-        if self.parallel:
-            return self.all_reduce(self.mlp(hidden, partial))
-        hidden = self.all_reduce(partial)
-        return self.all_reduce(self.mlp(hidden, self._residual(hidden, self.mlp_norm)))
-
-    def _residual(self, hidden: Tensor, through: Norm[Tensor] | None) -> Tensor | None:
-        if not self.is_tp_rank0:
-            return None
-        return normalize(hidden, through) if through else hidden
+        rows += F.embedding(positions, embedding.tensors["positions.weight"])
+    if spec.embedding_norm:
+        return normalize(rows, embedding.norm("embedding_norm", spec.embedding_norm))
+    return rows
 
 
 class Decoder:
     """With `resident` off, each layer is loaded when it is reached and dropped after it."""
 
-    def __init__(self, layout: RankLayout, machinery: Machinery, resident: bool = True) -> None:
-        self._layout, self._machinery = layout, machinery
-        self._embedding = machinery.load(EMBEDDING) if layout.first else {}
+    def __init__(self, layout: RankLayout, runner: Runner, resident: bool = True) -> None:
+        self._layout, self._spec, self._runner = layout, layout.spec, runner
+        self._shards = rank_parts(layout, runner.scheme)
+        self._embedding = self._load(EMBEDDING) if layout.first else None
         self._resident = list(self._load_layers()) if resident else None
         if layout.last:
-            self._head = machinery.bind(
-                head_block(layout.spec, machinery.scheme, machinery.load(HEAD), self._embedding)
-            )
+            self._head = runner.dense(head_block(self._spec, self._load(HEAD), self._embedding))
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        spec, own, table = self._layout.spec, self._layout.vocab, self._embedding["tokens.weight"]
-        if own == range(spec.vocab):
-            hidden = F.embedding(tokens, table)
-        else:
+        assert self._embedding
+        table, own = self._embedding.tensors["tokens.weight"], self._layout.vocab
+        if self._layout.tp.size == 1:
+            rows = F.embedding(tokens, table)
+        else:  # each rank supplies the tokens in its range, and zeros for the others
             local = (tokens - own.start).clamp(0, len(own) - 1)
-            hidden = F.embedding(local, table) * (local + own.start == tokens)[:, None]
-        return positioned(spec, self._embedding, self._machinery.all_reduce(hidden), positions)
+            is_own = local + own.start == tokens
+            rows = self._runner.all_reduce(F.embedding(local, table) * is_own[:, None])
+        return first_layer_input(self._spec, self._embedding, rows, positions)
 
-    def run_layers(self, hidden: Tensor, batch: AttentionMetadata) -> Tensor:
+    def run_layers(self, hidden: Tensor, metadata: Any) -> Tensor:
         for layer in self._resident or self._load_layers():
-            hidden = layer(hidden, batch)
-            del layer  # a streamed layer goes before the next one comes
+            hidden = layer(hidden, metadata)
+            del layer  # a streamed layer is freed before the next one is loaded
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._machinery.all_gather(self._head(hidden, None))[:, : self._layout.spec.vocab]
+        logits = self._head(hidden, None)
+        if softcap := self._spec.logit_softcap:
+            logits.div_(softcap).tanh_().mul_(softcap)
+        return self._runner.all_gather(logits)[:, : self._spec.vocab]
 
-    def _load_layers(self) -> Iterable[Layer]:
-        return (Layer(self._layout, index, self._machinery) for index in self._layout.layers)
+    def _load(self, part: str) -> Weights[Tensor]:
+        return weights_of(self._shards[part], self._runner.load(part))
+
+    def _load_layers(self) -> Iterator[Layer[Tensor]]:
+        return map(self._load_layer, self._layout.layers)
+
+    def _load_layer(self, layer: int) -> Layer[Tensor]:
+        weights = self._load(layer_part(layer))
+        context = LayerContext[Tensor](layer, self._layout.tp, weights, self._runner)
+        return Layer(self._spec.layers[layer], context)

@@ -1,36 +1,33 @@
 """What a rank's files hold. The planner, the sharder and the backends all read it from here."""
 
 import math
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from shardwright.formats.dtypes import ITEM_BYTES
-from shardwright.models import tensors
+from shardwright.formats.dtypes import ITEM_BYTES, Dtype
+from shardwright.formats.weights import WeightFormat
 from shardwright.models.layout import RankLayout
-from shardwright.models.tensors import Tensor
-from shardwright.quantization.scheme import Scheme
+from shardwright.models.ops import T, Weights
+from shardwright.models.scheme import Scheme
+from shardwright.models.tensors import EMBEDDING, HEAD, Slice, layer_part
 from shardwright.system.errors import ShardwrightError
-
-_FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "up"}
-_ROW_PARALLEL = ("out", "down")
-
-
-@dataclass(frozen=True)
-class Slice:
-    tensor: Tensor
-    rows: range
-    columns: range
-    """range(1) for a vector."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One tensor of a rank's file: slices of canonical tensors, stacked by rows."""
+    """One tensor of a rank's file: slices of canonical tensors, stacked by rows.
+
+    Slices of several experts give it a leading axis, as [experts, rows, columns].
+    """
 
     name: str
     dtype: str
     shape: tuple[int, ...]
     slices: tuple[Slice, ...]
+    format: WeightFormat
+    """Of the slices. Their groups may be smaller than the whole matrix's."""
+    holds: Literal["values", "scales", "zeros"] = "values"
 
     @property
     def nbytes(self) -> int:
@@ -38,62 +35,69 @@ class Shard:
 
 
 def rank_parts(layout: RankLayout, scheme: Scheme) -> dict[str, list[Shard]]:
-    spec = layout.spec
-    owned = [tensor for layer in layout.layers for tensor in tensors.layer_tensors(spec, layer)]
-    if layout.first:
-        owned = tensors.embedding_tensors(spec) + owned
+    spec, tp = layout.spec, layout.tp
+    parts = {EMBEDDING: spec.embedding_slices(tp)} if layout.first else {}
+    parts |= {layer_part(layer): spec.layer_slices(layer, tp) for layer in layout.layers}
     if layout.last:
-        owned += tensors.head_tensors(spec)
-    kept = (tensor for tensor in owned if _is_stored(tensor, layout, scheme))
-    return {
-        part: _shards(list(members), layout, scheme)
-        for part, members in groupby(kept, lambda tensor: tensor.part)
-    }
+        parts[HEAD] = spec.head_slices(tp)
+        if spec.tied and layout.first and not scheme.quantizes_head:
+            parts[HEAD] = [piece for piece in parts[HEAD] if piece.tensor.role != "head"]
+    return {part: fuse(slices, spec.dtype, scheme) for part, slices in parts.items()}
+
+
+def weight_bytes(layout: RankLayout, scheme: Scheme) -> dict[str, int]:
+    """By part."""
+    parts = rank_parts(layout, scheme)
+    return {part: sum(shard.nbytes for shard in shards) for part, shards in parts.items()}
 
 
 def part_file(part: str) -> str:
     return f"{part}.safetensors"
 
 
-def stacked_with(tensor: Tensor) -> tuple[str, str]:
-    """The part and the name of the shard that holds a tensor. Those in one share a format."""
-    return tensor.part, f"{_FUSED.get(tensor.module, tensor.module)}.{tensor.kind}"
+def weights_of(shards: Iterable[Shard], tensors: Mapping[str, T]) -> Weights[T]:
+    """A part's tensors, with the formats that its shards have."""
+    return Weights(tensors, {shard.name: shard.format for shard in shards})
 
 
-def _is_stored(tensor: Tensor, layout: RankLayout, scheme: Scheme) -> bool:
-    if tensor.module == "logits":  # else the embedding serves as the head
-        return scheme.head or not (layout.spec.tied and layout.first)
-    return layout.is_tp_rank0 or not (tensor.kind == "bias" and tensor.module in _ROW_PARALLEL)
-
-
-def _shards(members: list[Tensor], layout: RankLayout, scheme: Scheme) -> list[Shard]:
+def fuse(slices: Iterable[Slice], dtype: Dtype, scheme: Scheme) -> list[Shard]:
+    """The shards of one part."""
     stacks: dict[str, list[Slice]] = {}
-    for tensor in members:
-        rows, columns, *_ = [*map(layout.span, tensor.axes), range(1)]
-        stacks.setdefault(stacked_with(tensor)[1], []).append(Slice(tensor, rows, columns))
-    return [
-        shard
-        for name, slices in stacks.items()
-        for shard in stack(name, tuple(slices), layout.spec.dtype, scheme)
-    ]
+    for piece in slices:
+        stacks.setdefault(f"{piece.tensor.fused}.{piece.tensor.kind}", []).append(piece)
+    return [shard for name, own in stacks.items() for shard in stack(name, own, dtype, scheme)]
 
 
-def stack(name: str, slices: tuple[Slice, ...], dtype: str, scheme: Scheme) -> list[Shard]:
+def stack(name: str, slices: Sequence[Slice], dtype: Dtype, scheme: Scheme) -> list[Shard]:
     """One shard, or for a quantized matrix its values, its scales and any zero points."""
     tensor, columns = slices[0].tensor, slices[0].columns
-    rows = sum(len(piece.rows) for piece in slices)
-    if not scheme.applies_to(tensor):
-        return [Shard(name, dtype, (rows, len(columns))[: len(tensor.axes)], slices)]
-    group = scheme.group_within(columns)
-    if group % scheme.values_per_byte:
+    rows: tuple[int, ...] = (sum(len(piece.rows) for piece in slices),)
+    if tensor.expert is not None:
+        experts = len({piece.tensor.expert for piece in slices})
+        rows = (experts, rows[0] // experts)
+    whole = scheme.format_of(tensor)
+    if whole is None:
+        shape = rows if len(tensor.shape) == 1 else (*rows, len(columns))
+        return [Shard(name, dtype, shape, tuple(slices), WeightFormat(dtype))]
+
+    group = whole.group_within(columns)
+    if group % whole.values_per_item:
         raise ShardwrightError(
-            f"{scheme.format} packs two columns in a byte, but this layout cuts {tensor.name} "
+            f"{whole.element} packs two columns in a byte, but this layout cuts {tensor.name} "
             "at an odd column. Choose another parallel.tp or int8."
         )
-    return [
-        Shard(name, scheme.storage, (rows, len(columns) // scheme.values_per_byte), slices),
-        *(
-            Shard(name.removesuffix("weight") + kind, dtype, (rows, len(columns) // group), slices)
-            for kind in ("scale", "zero")[: 1 + scheme.zero_points]
-        ),
-    ]
+    format = replace(whole, group_size=None if group == len(columns) else group)
+    shape = (*rows, len(columns) // format.values_per_item)
+    values = Shard(name, format.storage, shape, tuple(slices), format)
+    assert format.scale_dtype
+    module = name.removesuffix(".weight")
+    scales = replace(
+        values,
+        name=f"{module}.scale",
+        dtype=format.scale_dtype,
+        shape=(*rows, len(columns) // group),
+        holds="scales",
+    )
+    if not format.zero_point:
+        return [values, scales]
+    return [values, scales, replace(scales, name=f"{module}.zero", holds="zeros")]

@@ -1,107 +1,89 @@
-"""A model's canonical tensors. Each is a tuple of named axes, and the axes say how it splits."""
+"""A model's canonical tensors, which have the same names and orientation in every family."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from shardwright.models.spec import ModelSpec
-
-Axis = Literal["hidden", "q", "kv", "mlp", "vocab", "head", "positions"]
-
 EMBEDDING, HEAD = "embedding", "head"
+
+Role = Literal["linear", "norm", "embedding", "head"]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
+    """A whole vector, or a whole matrix as [outputs, inputs]."""
+
     part: str
     """'embedding', 'layer-007' or 'head'. A rank keeps one file for each of its parts."""
     module: str
     kind: Literal["weight", "bias"]
-    axes: tuple[Axis, ...]
+    shape: tuple[int, ...]
+    role: Role
+    fused: str
+    """The module that holds it in a rank's file, such as `qkv` for `q`."""
     layer: int | None = None
+    expert: int | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.part}.{self.module}.{self.kind}"
+        expert = "" if self.expert is None else f".{self.expert}"
+        return f"{self.part}.{self.module}{expert}.{self.kind}"
+
+    @property
+    def stored_name(self) -> str:
+        """The part and the tensor in a rank's file. All that is stored there shares a format."""
+        return f"{self.part}.{self.fused}.{self.kind}"
 
     @property
     def is_layer_matrix(self) -> bool:
-        return self.layer is not None and len(self.axes) == 2
+        return self.role == "linear" and self.kind == "weight"
 
-    def shape(self, spec: ModelSpec) -> tuple[int, ...]:
-        return tuple(axis_size(spec, axis) for axis in self.axes)
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
-def axis_size(spec: ModelSpec, axis: Axis) -> int:
-    return {
-        "hidden": spec.hidden,
-        "q": spec.heads * spec.head_dim,
-        "kv": spec.kv_heads * spec.head_dim,
-        "mlp": spec.mlp_width,
-        "vocab": spec.vocab,
-        "head": spec.head_dim,
-        "positions": spec.context,
-    }[axis]
+@dataclass(frozen=True)
+class Slice:
+    """What one rank holds of a tensor. Rows past the tensor's end are zeros."""
+
+    tensor: TensorSpec
+    rows: range
+    columns: range
+    """range(1) for a vector."""
+
+
+@dataclass(frozen=True)
+class Module:
+    """A linear layer, a norm or an embedding, and one rank's slice of it."""
+
+    name: str
+    role: Role
+    shape: tuple[int, ...]
+    """Of the whole weight."""
+    bias: bool = False
+    rows: range | None = None
+    """The rank's outputs, if the module is column-parallel in Megatron's sense."""
+    columns: range | None = None
+    """The rank's inputs, if it is row-parallel: the ranks' outputs are then summed."""
+    fused: str | None = None
+    """Modules with the same name here are stacked by rows, and run as one matmul."""
+    expert: int | None = None
+    """The experts of a module are stacked along a leading axis."""
+
+    def slices(self, part: str, layer: int | None, is_tp_rank0: bool) -> Iterator[Slice]:
+        def tensor(kind: Literal["weight", "bias"], shape: tuple[int, ...]) -> TensorSpec:
+            fused = self.fused or self.name
+            return TensorSpec(part, self.name, kind, shape, self.role, fused, layer, self.expert)
+
+        rows = self.rows or range(self.shape[0])
+        columns = self.columns or range(math.prod(self.shape[1:]))
+        yield Slice(tensor("weight", self.shape), rows, columns)
+        row_parallel = self.columns is not None
+        if self.bias and (is_tp_rank0 or not row_parallel):  # a sum must get the bias once
+            yield Slice(tensor("bias", self.shape[:1]), rows, range(1))
 
 
 def layer_part(layer: int) -> str:
     return f"layer-{layer:03}"
-
-
-def embedding_tensors(spec: ModelSpec) -> list[Tensor]:
-    modules: _Modules = {"tokens": (("vocab", "hidden"), False)}
-    if spec.learned_positions:
-        modules["positions"] = (("positions", "hidden"), False)
-    if spec.embedding_norm:
-        modules["embedding_norm"] = (("hidden",), spec.norm == "layer")
-    return _tensors(EMBEDDING, modules)
-
-
-def layer_tensors(spec: ModelSpec, layer: int) -> list[Tensor]:
-    modules: _Modules = {
-        "attention_norm": (("hidden",), spec.norm == "layer"),
-        "q": (("q", "hidden"), spec.qkv_bias),
-        "k": (("kv", "hidden"), spec.qkv_bias),
-        "v": (("kv", "hidden"), spec.qkv_bias),
-        "out": (("hidden", "q"), spec.out_bias),
-    }
-    if spec.qk_norm:
-        modules["q_norm"] = modules["k_norm"] = (("head",), False)
-    if not spec.shared_norm:
-        modules["mlp_norm"] = modules["attention_norm"]
-    if spec.gated:
-        modules["gate"] = (("mlp", "hidden"), spec.mlp_bias)
-    modules["up"] = (("mlp", "hidden"), spec.mlp_bias)
-    modules["down"] = (("hidden", "mlp"), spec.mlp_bias)
-    return _tensors(layer_part(layer), modules, layer)
-
-
-def head_tensors(spec: ModelSpec) -> list[Tensor]:
-    modules: _Modules = {
-        "final_norm": (("hidden",), spec.norm == "layer"),
-        "logits": (("vocab", "hidden"), False),
-    }
-    return _tensors(HEAD, modules)
-
-
-def model_tensors(spec: ModelSpec) -> list[Tensor]:
-    """Every tensor. A tied model's head is among them, as a second view of its embedding."""
-    layers = [tensor for layer in range(spec.layers) for tensor in layer_tensors(spec, layer)]
-    return [*embedding_tensors(spec), *layers, *head_tensors(spec)]
-
-
-def parameter_count(spec: ModelSpec) -> int:
-    total = sum(math.prod(tensor.shape(spec)) for tensor in model_tensors(spec))
-    return total - spec.tied * spec.vocab * spec.hidden
-
-
-_Modules = dict[str, tuple[tuple[Axis, ...], bool]]  # name: (the weight's axes, has a bias)
-
-
-def _tensors(part: str, modules: _Modules, layer: int | None = None) -> list[Tensor]:
-    tensors = []
-    for module, (axes, bias) in modules.items():
-        tensors.append(Tensor(part, module, "weight", axes, layer))
-        if bias:
-            tensors.append(Tensor(part, module, "bias", axes[:1], layer))
-    return tensors

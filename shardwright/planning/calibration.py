@@ -3,24 +3,21 @@
 import math
 
 from shardwright.formats.dtypes import ITEM_BYTES
+from shardwright.models.blocks import rank_gemms
+from shardwright.models.layout import rank_layouts
+from shardwright.models.parallel import UNSPLIT, Parallel
+from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
-from shardwright.models.tensors import layer_tensors
 from shardwright.planning import host, memory
-from shardwright.quantization.scheme import Scheme
-from shardwright.quantization.settings import Settings
+from shardwright.quantization.settings import Settings, windows_at_once
 from shardwright.system import hardware
 
-_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
 _FREED = 160 * host.MB  # blocks that the allocator keeps for reuse
 _STAGING = 500 * host.MB  # the blocks that pass through the host, and Triton's compiler
 
 
-def windows_at_once(length: int, device: str) -> int:
-    """It does not depend on the budget, because it decides the last bits of the sums."""
-    return max(1, _TOKENS_AT_ONCE[device] // length)
-
-
 def spills(spec: ModelSpec, settings: Settings, device: str, budget: int) -> bool:
+    """Whether the activations have to wait on disk."""
     needed = _working_bytes(spec, settings, device) + activation_bytes(spec, settings, device)
     if device == "cuda":
         return needed > 0.9 * (hardware.free_for_each(1) - memory.CUDA_CONTEXT)
@@ -29,16 +26,23 @@ def spills(spec: ModelSpec, settings: Settings, device: str, budget: int) -> boo
 
 def host_need(spec: ModelSpec, settings: Settings, device: str, budget: int) -> host.Need:
     if device == "cuda":
-        return host.Need(host.torch_process(device) + _STAGING)
+        return host.Need(host.torch_process(device) + host.tokenizer_bytes(spec.vocab) + _STAGING)
     kept = 0 if spills(spec, settings, device, budget) else activation_bytes(spec, settings, device)
     return host.Need(_process_bytes(spec) + _working_bytes(spec, settings, device) + kept)
 
 
 def activation_bytes(spec: ModelSpec, settings: Settings, device: str) -> int:
-    """The float stream at three points of a layer. Fitting adds ours, and a matrix's input."""
+    """The float stream at three points of a layer, and a fourth after post-norms.
+
+    Fitting adds the quantized stream, at two points in a parallel layer, and a matrix's input.
+    """
+    streams = 4 if any(layer.post_norms for layer in spec.layers) else 3
+    features = streams * spec.hidden
+    if settings.uses_hessians:
+        streams = 2 if any(layer.parallel_residual for layer in spec.layers) else 1
+        features += streams * spec.hidden + _matrix_sizes(spec)[0]
     item = ITEM_BYTES[spec.dtype] if device == "cuda" else 4
-    ours = (1 + spec.parallel_residual) * spec.hidden + _widest(spec)
-    return math.prod(settings.extent(spec)) * item * (3 * spec.hidden + ours * _is_fitted(settings))
+    return math.prod(settings.extent(spec)) * item * features
 
 
 def _process_bytes(spec: ModelSpec) -> int:
@@ -46,18 +50,19 @@ def _process_bytes(spec: ModelSpec) -> int:
 
 
 def _working_bytes(spec: ModelSpec, settings: Settings, device: str) -> int:
-    """A layer in float32, a chunk on its way through, and the solver's copies."""
-    layer = sum(math.prod(tensor.shape(spec)) for tensor in layer_tensors(spec, 0))
+    """In float32: a layer, a chunk on its way through, and the solver's copies."""
+    slices = (spec.layer_slices(layer, UNSPLIT) for layer in range(len(spec.layers)))
+    layer = max(sum(piece.tensor.size for piece in own) for own in slices)
     windows, length = settings.extent(spec)
     tokens = min(windows, windows_at_once(length, device)) * length
-    largest = spec.hidden * spec.mlp_width * (1 + spec.gated)
-    chunk = tokens * (8 * spec.hidden + 5 * _widest(spec))
-    return 4 * (layer + chunk + 4 * largest + 3 * _widest(spec) ** 2 * _is_fitted(settings))
+    widest, largest = _matrix_sizes(spec)
+    chunk = tokens * (8 * spec.hidden + 5 * widest)
+    hessians = 3 * widest**2 if settings.uses_hessians else 0
+    return 4 * (layer + chunk + 4 * largest + hessians)
 
 
-def _is_fitted(settings: Settings) -> bool:
-    return not Scheme(settings.method).quantizes_activations
-
-
-def _widest(spec: ModelSpec) -> int:
-    return max(spec.hidden, spec.mlp_width, spec.heads * spec.head_dim)
+def _matrix_sizes(spec: ModelSpec) -> tuple[int, int]:
+    """Of the layers' fused matrices: the most columns, and the most weights."""
+    (layout,) = rank_layouts(spec, Parallel())
+    *gemms, _head = rank_gemms(layout, Scheme())
+    return max(gemm.columns for gemm in gemms), max(gemm.rows * gemm.columns for gemm in gemms)

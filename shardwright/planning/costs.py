@@ -1,61 +1,77 @@
 """What each stage of a recipe takes of this machine's memory and disk."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from hydra.utils import instantiate
-
+from shardwright.backends.registry import backend_of
 from shardwright.checkpoints import source
 from shardwright.engines.manifest import Blueprint
+from shardwright.engines.recipe import Recipe
 from shardwright.formats.dtypes import ITEM_BYTES
-from shardwright.models import tensors
-from shardwright.models.layout import Parallel, rank_layouts
+from shardwright.models.families.tokenizers import VOCABULARY_FILES
+from shardwright.models.layout import rank_layouts
+from shardwright.models.parallel import Parallel
 from shardwright.models.shards import rank_parts
 from shardwright.models.spec import ModelSpec
-from shardwright.planning import calibration, host
+from shardwright.planning import calibration, host, validation
 from shardwright.quantization.settings import Settings
-from shardwright.system import hardware
-
-Recipe = Mapping[str, Any]
+from shardwright.runtime.load_options import MAX_LOGITS_TOKENS
 
 _HEADER_ENTRY_BYTES = 96
-_TOKEN_FILE_BYTES = 43  # of a tokenizer's files for each token, as in SmolLM2's
+_TOKEN_FILE_BYTES = 75  # of a tokenizer's files for each token, as for SmolLM2
 
 
 def host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
-    ranks, fits = blueprint.parallel.ranks, host.engine_fits(blueprint, device, budget)
+    ranks, window = blueprint.parallel.ranks, recipe.validate.window
+    resident = validation.engine_fits(blueprint, device, budget, window)
     needs = {
         "download": host.download(_is_from_hub(recipe)),
         "convert": host.convert(blueprint.spec.vocab, _has_tokenizer(recipe)),
-        "quantize": _quantize_need(Settings(**recipe["quantize"]), blueprint.spec, device, budget),
+        "quantize": _quantize_need(_settings(recipe), blueprint.spec, device, budget),
         "shard": host.streaming(blueprint.scheme, ranks, budget),
         "export": host.streaming(blueprint.scheme, 1, budget),
-        "build": host.build(
-            ranks, recipe["backend"]["name"], hardware.is_here(recipe["gpu"], recipe["device"])
-        ),
-        "validate": host.validate(blueprint, device, resident=fits),
+        "build": host.build(ranks, backend_of(blueprint), recipe.target_gpu_is_here()),
+        "validate": validation.validating(blueprint, device, window, resident),
     }
-    if fits:
-        needs["benchmark"] = host.Need(
-            min(host.running(blueprint, device, host.SCORED_TOKENS), budget)
-        )
-    if most := instantiate(recipe["launcher"]).most_at_once():
+    if validation.engine_fits(blueprint, device, budget):
+        running = validation.running(blueprint, device, MAX_LOGITS_TOKENS)
+        needs["benchmark"] = host.Need(min(running, budget))
+    if most := recipe.launcher.create().most_at_once():
         needs = {
             key: replace(need, processes=min(need.processes, most)) for key, need in needs.items()
         }
     return {key: need.within(budget) for key, need in needs.items()}
 
 
+def disk_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
+    def ranks(parallel: Parallel) -> int:
+        layouts = rank_layouts(blueprint.spec, parallel)
+        parts = (part for one in layouts for part in rank_parts(one, blueprint.scheme).values())
+        return sum(shard.nbytes + _HEADER_ENTRY_BYTES for part in parts for shard in part)
+
+    checks = recipe.validate
+    windows = checks.windows if checks.text else 1
+    return {
+        "convert": _TOKEN_FILE_BYTES * blueprint.spec.vocab if _has_tokenizer(recipe) else 0,
+        "quantize": _quantize_disk(_settings(recipe), blueprint, device, budget),
+        "shard": ranks(blueprint.parallel),
+        "export": ranks(Parallel()),
+        "validate": validation.logits_disk_bytes(blueprint, checks.window, windows),
+    }
+
+
+def _settings(recipe: Recipe) -> Settings:
+    return Settings(**recipe.quantize.as_dict())
+
+
 def _is_from_hub(recipe: Recipe) -> bool:
-    name = recipe["model"]["source"]
-    return not (name and source.is_folder(name))
+    return not (recipe.model.source and source.is_folder(recipe.model.source))
 
 
 def _has_tokenizer(recipe: Recipe) -> bool:
-    return _is_from_hub(recipe) or any(Path(recipe["model"]["source"]).glob("*token*"))
+    return _is_from_hub(recipe) or any(
+        Path(str(recipe.model.source), name).exists() for name in VOCABULARY_FILES
+    )
 
 
 def _quantize_need(settings: Settings, spec: ModelSpec, device: str, budget: int) -> host.Need:
@@ -65,29 +81,20 @@ def _quantize_need(settings: Settings, spec: ModelSpec, device: str, budget: int
 
 
 def _quantize_disk(settings: Settings, blueprint: Blueprint, device: str, budget: int) -> int:
-    spec, scheme, size = blueprint.spec, blueprint.scheme, 0
-    for tensor in tensors.model_tensors(spec) if settings.method != "none" else ():
-        shape, item = tensor.shape(spec), ITEM_BYTES[spec.dtype]
-        if scheme.applies_to(tensor):
-            size += shape[0] * scheme.groups(shape[1]) * item + _HEADER_ENTRY_BYTES
-        if settings.calibrates and tensor.layer is not None and len(shape) == 1:
-            size += shape[0] * item + _HEADER_ENTRY_BYTES
-        elif settings.calibrates and tensor.layer is not None and scheme.applies_to(tensor):
-            size += math.prod(shape) // scheme.values_per_byte + _HEADER_ENTRY_BYTES
+    """The scales. Calibration also keeps the layers' values and vectors, and may spill."""
+    if settings.method == "none":
+        return 0
+    spec, sizes = blueprint.spec, []
+    item = ITEM_BYTES[spec.dtype]
+    for tensor in spec.tensors():
+        calibrated = settings.calibrates and tensor.layer is not None
+        if format := blueprint.scheme.format_of(tensor):
+            sizes.append(tensor.shape[0] * format.num_groups(tensor.shape[1]) * item)
+            if calibrated:
+                sizes.append(tensor.size * format.bits // 8)
+        elif calibrated and len(tensor.shape) == 1:
+            sizes.append(tensor.size * item)
+    total = sum(sizes) + len(sizes) * _HEADER_ENTRY_BYTES
     if settings.calibrates and calibration.spills(spec, settings, device, budget):
-        size += calibration.activation_bytes(spec, settings, device)
-    return size
-
-
-def disk_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
-    def ranks(parallel: Parallel) -> int:
-        layouts = rank_layouts(blueprint.spec, parallel)
-        parts = (part for one in layouts for part in rank_parts(one, blueprint.scheme).values())
-        return sum(shard.nbytes + _HEADER_ENTRY_BYTES for part in parts for shard in part)
-
-    return {
-        "convert": _has_tokenizer(recipe) * _TOKEN_FILE_BYTES * blueprint.spec.vocab,
-        "quantize": _quantize_disk(Settings(**recipe["quantize"]), blueprint, device, budget),
-        "shard": ranks(blueprint.parallel),
-        "export": ranks(Parallel()),
-    }
+        total += calibration.activation_bytes(spec, settings, device)
+    return total

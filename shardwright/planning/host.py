@@ -3,16 +3,12 @@
 The constants are resident sizes measured on Linux x86-64, rounded up.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
-from shardwright.backends.tensorrt import library, workspace
-from shardwright.engines.manifest import Blueprint
-from shardwright.formats.dtypes import ITEM_BYTES
-from shardwright.kernels.operands import PAGE
-from shardwright.models.layout import rank_layouts
-from shardwright.planning import memory
-from shardwright.quantization.scheme import Scheme
-from shardwright.runtime.cache_config import CacheConfig
+from shardwright.backends.interface import Backend
+from shardwright.models.scheme import Scheme
 from shardwright.system import hardware, resources
 
 MB = 1_000_000
@@ -20,18 +16,15 @@ MB = 1_000_000
 PARENT = 50 * MB
 """The command itself. What is left of the budget is the stages'."""
 
-_PYTHON = 31 * MB
+PYTHON = 31 * MB
 _HUB = 110 * MB  # the client, and a chunk of each file that it is fetching
-_NUMPY = 13 * MB
-_MPI = 17 * MB
-_TOKENIZER_BYTES_A_TOKEN = 900
-_TENSORRT = 210 * MB
-_TRANSFORMERS = 350 * MB
+NUMPY = 13 * MB
+MPI = 17 * MB
+# MB by vocabulary, for the costliest form of saving. Large vocabularies have more merges a token.
+_CONVERTING_TOKENIZER = {0: 90, 50_000: 160, 150_000: 520, 260_000: 670}
+_LOADING_TOKENIZER = {0: 5, 50_000: 62, 150_000: 310, 260_000: 415}
 _CUDA = 1400 * MB
 _MOST_THREADS = 16
-
-SCORED_TOKENS = 512
-"""The tokens whose logits and activations validation holds at a time."""
 
 
 @dataclass(frozen=True)
@@ -54,24 +47,33 @@ class Streaming(Need):
     block_values: int = 1
 
 
-IDLE = Need(_PYTHON)
+IDLE = Need(PYTHON)
 """A stage with no weights to read."""
 
 
 def download(from_hub: bool) -> Need:
-    return Need(_PYTHON + _HUB * from_hub)
+    return Need(PYTHON + _HUB if from_hub else PYTHON)
 
 
 def convert(vocab: int, has_tokenizer: bool) -> Need:
-    return Need(_PYTHON + has_tokenizer * tokenizer_bytes(vocab))
+    """transformers reads the tokenizer there."""
+    return Need(_by_vocab(_CONVERTING_TOKENIZER, vocab) if has_tokenizer else PYTHON)
 
 
 def tokenizer_bytes(vocab: int) -> int:
-    return _TOKENIZER_BYTES_A_TOKEN * vocab
+    """The peak while a converted tokenizer is loaded."""
+    return _by_vocab(_LOADING_TOKENIZER, vocab)
+
+
+def _by_vocab(megabytes: Mapping[int, int], vocab: int) -> int:
+    """On the line through the two nearest measurements."""
+    lines = list(pairwise(megabytes.items()))
+    (low, at_low), (high, at_high) = next((one for one in lines if vocab <= one[1][0]), lines[-1])
+    return int(MB * (at_low + (at_high - at_low) * (vocab - low) / (high - low)))
 
 
 def scanning(budget: int, cores: int | None = None) -> Streaming:
-    """How plain rounding finds its scales. It makes one pass over a block, so large ones do."""
+    """How round-to-nearest finds its scales. It makes one pass over a block, so large ones do."""
     return _pace(9, 1, (min(cores or resources.cores(), _MOST_THREADS), 1 << 20), budget)
 
 
@@ -83,7 +85,7 @@ def streaming(scheme: Scheme, ranks: int, budget: int, cores: int | None = None)
         # the processor's cache, but many threads need larger ones, or they queue for Python's lock.
         threads = min(2 * (cores // processes), _MOST_THREADS)
         fastest = threads, 1 << 18 if threads <= 4 else 1 << 20
-        choice = _pace(8 if scheme.method == "none" else 19, processes, fastest, budget)
+        choice = _pace(19 if scheme.formats else 8, processes, fastest, budget)
         if choice.process_bytes * processes <= budget:
             break
     return choice
@@ -92,79 +94,19 @@ def streaming(scheme: Scheme, ranks: int, budget: int, cores: int | None = None)
 def _pace(value_bytes: int, processes: int, fastest: tuple[int, int], budget: int) -> Streaming:
     """`value_bytes` is what each value of a block takes, with its temporaries."""
     for threads, block in (fastest, (2, 1 << 18), (1, 1 << 16)):
-        size = _PYTHON + _NUMPY + _MPI * (processes > 1) + threads * block * value_bytes
+        size = PYTHON + NUMPY + (MPI if processes > 1 else 0) + threads * block * value_bytes
         if size * processes <= budget:
             break
     return Streaming(size, processes, threads, block)
 
 
-def build(ranks: int, backend: str, compiles_kernels: bool) -> Need:
-    size = _PYTHON + _MPI * (ranks > 1) + _TENSORRT * (backend == "tensorrt")
+def build(ranks: int, backend: Backend, compiles_kernels: bool) -> Need:
+    size = PYTHON + (MPI if ranks > 1 else 0) + backend.library_bytes
     if compiles_kernels:
         return Need(size + torch_process("cuda"), min(ranks, len(hardware.local_gpus())))
     return Need(size, min(ranks, resources.cores()))
 
 
-def running(blueprint: Blueprint, device: str, tokens: int, resident: bool = True) -> int:
-    """All ranks of an engine whose cache holds `tokens`, and the process that drives them."""
-    spec, parallel = blueprint.spec, blueprint.parallel
-    driver = tokenizer_bytes(spec.vocab) + (parallel.world > 1) * (_PYTHON + _NUMPY)
-    total = parallel.world * (torch_process(device) + _MPI) + driver
-    target = memory.tensorrt_target(blueprint)
-    stands_in = bool(target and not library.fits_device(target, device))
-    if device == "cuda" and not stands_in:
-        return total + parallel.world * _TENSORRT * bool(target)
-    for layout in rank_layouts(spec, parallel):
-        parts = memory.weight_bytes(blueprint, layout)
-        layer = max(size for part, size in parts.items() if part.startswith("layer"))
-        streamed = sum(parts.values()) - (len(layout.layers) - 1) * layer
-        step = 4 * SCORED_TOKENS * (6 * spec.hidden + 3 * len(layout.mlp))
-        step += workspace.stand_in_bytes(blueprint, layout, SCORED_TOKENS) if stands_in else 0
-        cache = tokens // PAGE * CacheConfig.of(blueprint).page_bytes(layout)
-        weights = sum(parts.values()) + _rearranged(blueprint, parts) if resident else streamed
-        total += parallel.dp * (weights + step + cache)
-    return total
-
-
-def _rearranged(blueprint: Blueprint, parts: dict[str, int]) -> int:
-    """What the layouts of `kernels/linear_cpu.py` add to a rank's weights."""
-    scheme = blueprint.scheme
-    if memory.tensorrt_target(blueprint):
-        return 0
-    layers = sum(size for part, size in parts.items() if part.startswith("layer"))
-    twice = scheme.floats or (scheme.format, blueprint.spec.dtype) == ("int4", "bfloat16")
-    in_passing = max(parts.values())  # a tied head's copy stays
-    return in_passing + (layers if twice else layers // 10 * (scheme.format == "int8"))
-
-
-def validate(blueprint: Blueprint, device: str, resident: bool) -> Need:
-    """The engine runs first and the reference after it, so the larger of the two counts."""
-    spec, tp = blueprint.spec, blueprint.parallel.tp
-    logits = SCORED_TOKENS * spec.vocab
-    gathered = tp * logits * 2 * ITEM_BYTES[spec.dtype] * (device == "cpu")
-    copies = 3 if blueprint.parallel.world > 1 else 1  # they travel from a rank to the driver
-    engine = running(blueprint, device, SCORED_TOKENS, resident) + gathered + copies * 4 * logits
-    variants = 2 + (blueprint.scheme.method != "none")
-    layer = (
-        variants
-        * 4
-        * SCORED_TOKENS
-        * (6 * spec.hidden + 3 * spec.mlp_width + 2 * spec.heads * SCORED_TOKENS)
-    )
-    reference = torch_process(device) + _TRANSFORMERS + max(layer * (device == "cpu"), 8 * logits)
-    return Need(max(engine, reference))
-
-
-def engine_fits(blueprint: Blueprint, device: str, budget: int) -> bool:
-    """Whether this machine can hold the whole engine at once."""
-    if validate(blueprint, device, resident=True).process_bytes > budget:
-        return False
-    if device == "cpu":
-        return True
-    share = hardware.free_for_each(blueprint.parallel.world) - memory.CUDA_CONTEXT
-    layouts = rank_layouts(blueprint.spec, blueprint.parallel)
-    return not any(memory.gpu_pages(blueprint, layout, share)[1] for layout in layouts)
-
-
 def torch_process(device: str) -> int:
-    return (560 if hardware.torch_has_cuda() else 270) * MB + _CUDA * (device == "cuda")
+    libraries = (560 if hardware.torch_has_cuda() else 270) * MB
+    return libraries + _CUDA if device == "cuda" else libraries

@@ -1,27 +1,37 @@
 """The verdict on a recipe, from the model's config alone."""
 
 import math
-import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from shardwright.checkpoints import source
-from shardwright.engines.manifest import Blueprint, Target, settle_limits
-from shardwright.exporting import limits as export_limits
-from shardwright.models import tensors
-from shardwright.models.config import Corrections, corrected, load_config, model_spec
-from shardwright.models.layout import Parallel, rank_layouts
+from msgspec.structs import replace
+
+from shardwright.backends.registry import BACKENDS, backend_of
+from shardwright.checkpoints import quantized, source
+from shardwright.engines.manifest import Blueprint, settle_limits
+from shardwright.engines.recipe import Recipe
+from shardwright.kernels import registry as kernels
+from shardwright.models.config import Corrections, load_config, read_model
+from shardwright.models.parallel import Parallel
+from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
 from shardwright.planning import costs, host, memory
-from shardwright.planning.costs import Recipe
 from shardwright.quantization.settings import Settings, choose_scheme
 from shardwright.runtime.cache_config import CacheConfig
+from shardwright.runtime.load_options import MAX_LOGITS_TOKENS
 from shardwright.system import hardware, resources
 from shardwright.system.errors import ShardwrightError
-from shardwright.system.hardware import Gpu
 from shardwright.system.resources import format_size
-from shardwright.tokenization import datasets
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    """What planning knows of a checkpoint."""
+
+    spec: ModelSpec
+    scheme: Scheme | None
+    """If it is already quantized."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass
@@ -36,6 +46,8 @@ class Plan:
     gpu_budget_bytes: int | None
     gpu_fits: bool
     cache_tokens: int
+    notes: tuple[str, ...] = ()
+    """What was inferred about the model."""
     problems: list[str] = field(default_factory=list)
     alternatives: list[str] = field(default_factory=list)
 
@@ -55,134 +67,124 @@ class Plan:
 
 
 def host_budget(recipe: Recipe) -> int:
-    asked = recipe["memory"]["host"]
+    asked = recipe.memory.host
     return resources.available_memory() if asked is None else resources.parse_size(asked)
 
 
-def plan(recipe: Recipe, stages: Collection[str], spec: ModelSpec) -> Plan:
-    """The cost of running `stages` of a recipe on this machine, for the recipe's GPU."""
-    blueprint, budget = _blueprint(recipe, spec), host_budget(recipe)
-    device, gpu = (
-        hardware.settle_device(recipe["device"]),
-        hardware.target_gpu(recipe["gpu"], recipe["device"]),
+def source_model(recipe: Recipe) -> SourceModel:
+    """From the source's config file. The `model.config` of a recipe saves fetching one."""
+    model = recipe.model
+    config = model.config or {}
+    if model.source and (not config or source.is_folder(model.source)):
+        config = load_config(source.fetch_config(model.source, model.revision))
+    corrections = Corrections(
+        model.dtype, model.rope_theta, model.rope_scaling, model.vocab_size, model.overrides
     )
-    if recipe["backend"]["name"] == "tensorrt":
-        from shardwright.backends.tensorrt import library
+    found = read_model(config, corrections)
+    return SourceModel(found.spec, quantized.described_scheme(found), found.notes)
 
-        library.load(library.choose(gpu, recipe["device"], spec.dtype, blueprint.scheme))
-    if (settings := Settings(**recipe["quantize"])).calibrates and "quantize" in stages:
-        datasets.Dataset.locate(str(settings.calibration), "quantize.calibration")
-    if "export" in stages and "build" not in stages:
-        export_limits.check(spec, blueprint.scheme)
-    free = _free_for_a_rank(recipe, gpu, blueprint.parallel)
-    components, missing, pages = _fullest_rank(blueprint, free)
+
+def blueprint_of(recipe: Recipe, model: SourceModel) -> Blueprint:
+    scheme = choose_scheme(model.spec, Settings(**recipe.quantize.as_dict()), model.scheme)
+    backend = BACKENDS[recipe.backend.name]
+    return Blueprint(
+        spec=model.spec,
+        scheme=scheme,
+        parallel=Parallel(**recipe.parallel.as_dict()),
+        limits=settle_limits(model.spec, recipe.limits.as_dict()),
+        gpu_fraction=recipe.memory.gpu_fraction,
+        target=backend.target(recipe.target_gpu(), recipe.device, model.spec.dtype, scheme),
+    )
+
+
+def plan(recipe: Recipe, stages: Collection[str], model: SourceModel) -> Plan:
+    """The cost of running `stages` of a recipe on this machine, for the recipe's GPU."""
+    blueprint, budget = blueprint_of(recipe, model), host_budget(recipe)
+    _check_runs(blueprint)
+    device, gpu = hardware.settle_device(recipe.device), recipe.target_gpu()
+    cache, free = CacheConfig.of(blueprint), _free_for_a_rank(recipe)
+    pages, missing = (cache.min_pages, 0) if free is None else memory.gpu_pages(blueprint, free)
+    ranks = (
+        memory.fixed_bytes(blueprint, layout) | {"kv_cache": pages * cache.page_bytes(layout)}
+        for layout in blueprint.layouts
+    )
 
     def of_stages(sizes: dict[str, int]) -> dict[str, int]:
         return {name: size for name, size in sizes.items() if name in stages}
 
+    disk = of_stages(costs.disk_bytes(recipe, blueprint, device, budget - host.PARENT))
+    if "download" in stages and recipe.model.source and not recipe.model.config:
+        download = source.bytes_to_download(recipe.model.source, recipe.model.revision)
+        disk = {"download": download} | disk
     result = Plan(
-        tensors.parameter_count(spec),
-        budget,
-        of_stages(costs.host_bytes(recipe, blueprint, device, budget - host.PARENT)),
-        of_stages(costs.disk_bytes(recipe, blueprint, device, budget - host.PARENT)),
-        gpu.name if gpu else None,
-        components,
-        None if free is None else int(free * blueprint.gpu_fraction),
-        not missing,
-        CacheConfig.of(blueprint).tokens_held(pages),
+        parameters=model.spec.parameter_count,
+        host_budget_bytes=budget,
+        stage_host_bytes=of_stages(
+            costs.host_bytes(recipe, blueprint, device, budget - host.PARENT)
+        ),
+        stage_disk_bytes=disk,
+        gpu=gpu.name if gpu else None,
+        gpu_bytes=max(ranks, key=lambda components: sum(components.values())),
+        gpu_budget_bytes=None if free is None else int(free * blueprint.gpu_fraction),
+        gpu_fits=not missing,
+        cache_tokens=cache.tokens_held(pages),
+        notes=model.notes,
     )
     if gpu and missing and "build" in stages:
         result.problems.append(
             f"A rank needs {format_size(missing)} more memory than {gpu.name} has for it."
         )
-        result.alternatives = list(_alternatives(recipe, spec, gpu))
+        result.alternatives = list(_alternatives(recipe, model))
     if result.host_bytes > budget:
-        stage = max(result.stage_host_bytes, key=result.stage_host_bytes.__getitem__)
-        least = math.ceil(result.host_bytes / host.MB)
-        way_out = ", or stop before it with until=build" if stage == "validate" else ""
-        result.problems.append(
-            f"{stage} needs more host memory than the budget of {format_size(budget)}. "
-            f"Set memory.host={least}MB or more{way_out}."
-        )
+        result.problems.append(_host_problem(result, recipe))
     return result
 
 
-def check_disk(result: Plan, store: Path, already_written: int = 0) -> None:
-    free = shutil.disk_usage(next(path for path in (store, *store.parents) if path.exists())).free
-    if (needed := result.disk_bytes - already_written) > free:
-        result.problems.append(
-            f"The build needs {format_size(needed)} of disk, and {store} has {format_size(free)} "
-            "free. Free some space, choose another `store`, or quantize."
-        )
+def _check_runs(blueprint: Blueprint) -> None:
+    backend_of(blueprint).check(blueprint)
+    kernels.check_kv_dtype(blueprint.limits.kv_dtype, blueprint.target.capability)
 
 
-def spec_of(recipe: Recipe) -> ModelSpec:
-    """From the source's config file. The shape that a recipe states saves fetching one."""
-    model = recipe["model"]
-    corrections = Corrections(
-        model["dtype"], model["rope_theta"], model["rope_scaling"], model["vocab_size"]
-    )
-    config = model["config"]
-    if model["source"] and (not config or source.is_folder(model["source"])):
-        config = load_config(source.fetch_config(model["source"], model["revision"]))
-    return model_spec(corrected(config, corrections), corrections)
+def _host_problem(result: Plan, recipe: Recipe) -> str:
+    stage = max(result.stage_host_bytes, key=result.stage_host_bytes.__getitem__)
+    remedies = f"Set memory.host={math.ceil(result.host_bytes / host.MB)}MB or more"
+    if stage == "validate":
+        if recipe.validate.window > MAX_LOGITS_TOKENS:
+            remedies += ", lower validate.window"
+        remedies += ", or stop before it with until=build"
+    budget = format_size(result.host_budget_bytes)
+    return f"{stage} needs more host memory than the budget of {budget}. {remedies}."
 
 
-def _blueprint(recipe: Recipe, spec: ModelSpec) -> Blueprint:
-    scheme = choose_scheme(spec, Settings(**recipe["quantize"]))
-    limits = settle_limits(spec, recipe["limits"])
-    parallel, gpu = (
-        Parallel(**recipe["parallel"]),
-        hardware.target_gpu(recipe["gpu"], recipe["device"]),
-    )
-    target = Target(recipe["backend"]["name"], capability=gpu.capability if gpu else None)
-    return memory.Proposal(spec, scheme, parallel, limits, recipe["memory"]["gpu_fraction"], target)
-
-
-def _free_for_a_rank(recipe: Recipe, gpu: Gpu | None, parallel: Parallel) -> int | None:
-    if gpu is None:
+def _free_for_a_rank(recipe: Recipe) -> int | None:
+    if (gpu := recipe.target_gpu()) is None:
         return None
-    if recipe["gpu"]["name"] != "local":
+    if recipe.gpu.name != "local":
         return gpu.memory_bytes - memory.CUDA_CONTEXT
-    return hardware.free_for_each(parallel.world) - memory.CUDA_CONTEXT
+    return hardware.free_for_each(Parallel(**recipe.parallel.as_dict()).world) - memory.CUDA_CONTEXT
 
 
-def _fullest_rank(blueprint: Blueprint, free: int | None) -> tuple[dict[str, int], int, int]:
-    """Its memory by component, the bytes that it lacks, and the pages that every rank gets."""
-    layouts, missing = rank_layouts(blueprint.spec, blueprint.parallel), 0
-    cache = CacheConfig.of(blueprint)
-    pages = cache.min_pages
-    if free is not None:
-        rooms = [memory.gpu_pages(blueprint, layout, free) for layout in layouts]
-        pages, missing = min(room[0] for room in rooms), max(room[1] for room in rooms)
-    ranks = (
-        memory.fixed_bytes(blueprint, one) | {"kv_cache": pages * cache.page_bytes(one)}
-        for one in layouts
-    )
-    return max(ranks, key=lambda components: sum(components.values())), missing, pages
-
-
-def _alternatives(recipe: Recipe, spec: ModelSpec, gpu: Gpu) -> Iterator[str]:
+def _alternatives(recipe: Recipe, model: SourceModel) -> Iterator[str]:
     """For each setting that could make it fit, the smallest change that does."""
-    tp, length = recipe["parallel"]["tp"], settle_limits(spec, recipe["limits"]).max_seq_len
-    ladders: list[list[tuple[str, str, str, object]]] = [
-        [("quantize", "quantize", "method", method) for method in ("int8", "int4")],
-        [("parallel.tp", "parallel", "tp", tp << shift) for shift in range(1, 5)],
-        [("limits.kv_dtype", "limits", "kv_dtype", "int8")],
-        [
-            ("limits.max_seq_len", "limits", "max_seq_len", length >> n)
-            for n in range(1, 8)
-            if length >> n >= 1024
-        ],
-        [("limits.max_batch_size", "limits", "max_batch_size", size) for size in (64, 8)],
-    ]
-    for ladder in ladders:
-        for name, group, key, value in ladder:
-            try:
-                blueprint = _blueprint({**recipe, group: {**recipe[group], key: value}}, spec)
-                free = _free_for_a_rank(recipe, gpu, blueprint.parallel)
-                if not _fullest_rank(blueprint, free)[1]:
-                    yield f"{name}={value}"
-                    break
-            except ShardwrightError:
+    length = settle_limits(model.spec, recipe.limits.as_dict()).max_seq_len
+    ladders: dict[tuple[str, str], list[object]] = {
+        ("quantize", "method"): ["int8", "int4"],
+        ("parallel", "tp"): [recipe.parallel.tp << shift for shift in range(1, 5)],
+        ("limits", "kv_dtype"): ["int8"],
+        ("limits", "max_seq_len"): [length >> n for n in range(1, 8) if length >> n >= 1024],
+        ("limits", "max_batch_size"): [64, 8],
+    }
+    for (group, key), values in ladders.items():
+        for value in values:
+            changed = replace(recipe, **{group: replace(getattr(recipe, group), **{key: value})})
+            if _fits_the_gpu(changed, model):
+                yield f"{group}={value}" if key == "method" else f"{group}.{key}={value}"
                 break
+
+
+def _fits_the_gpu(recipe: Recipe, model: SourceModel) -> bool:
+    try:
+        _, missing = memory.gpu_pages(blueprint_of(recipe, model), _free_for_a_rank(recipe) or 0)
+    except ShardwrightError:
+        return False
+    return not missing

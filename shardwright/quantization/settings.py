@@ -1,20 +1,45 @@
-"""From a recipe's `quantize` group to a scheme."""
+"""From a recipe's `quantize` group to the format of each matrix."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Literal
 
-from shardwright.models.shards import stacked_with
+from shardwright.formats.weights import Element, WeightFormat
+from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
-from shardwright.models.tensors import model_tensors
-from shardwright.quantization.scheme import CALIBRATED, Method, Scheme
+from shardwright.models.tensors import TensorSpec
 from shardwright.system.errors import ShardwrightError
+
+_CALIBRATION_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
+
+
+@dataclass(frozen=True)
+class Method:
+    """What a choice of `quantize` stores, and how it finds the values."""
+
+    element: Element
+    activations: Literal["int8", "fp8"] | None = None
+    max_group_size: int | None = None
+    """The default group is the largest divisor of this that fits. None is a whole row."""
+    solver: Literal["rtn", "smooth", "search", "gptq"] = "rtn"
+    """Round-to-nearest; the same after smoothing; a search of scales; or GPTQ's error feedback."""
+
+
+METHODS = {
+    "int8": Method("int8"),
+    "int4": Method("int4", max_group_size=128),
+    "fp8": Method("fp8", activations="fp8"),
+    "smoothquant": Method("int8", activations="int8", solver="smooth"),
+    "awq": Method("int4", max_group_size=128, solver="search"),
+    "gptq": Method("int4", max_group_size=128, solver="gptq"),
+}
 
 
 @dataclass(frozen=True)
 class Settings:
-    method: Method
+    method: str
     group_size: int | None = None
     ignore: Sequence[str] = ()
     head: bool = False
@@ -25,7 +50,11 @@ class Settings:
 
     @property
     def calibrates(self) -> bool:
-        return self.method in CALIBRATED
+        return self.method != "none" and METHODS[self.method].solver != "rtn"
+
+    @property
+    def uses_hessians(self) -> bool:
+        return self.calibrates and METHODS[self.method].solver != "smooth"
 
     def extent(self, spec: ModelSpec) -> tuple[int, int]:
         """The calibration windows, and the tokens of each. Wider matrices need more."""
@@ -33,13 +62,21 @@ class Settings:
         return self.windows or windows, min(self.window or window, spec.context)
 
 
-def choose_scheme(spec: ModelSpec, settings: Settings) -> Scheme:
-    """What a sweep over methods sets for one of them is of no concern to the others."""
+def windows_at_once(length: int, device: str) -> int:
+    """It does not depend on the memory budget, because it decides the last bits of the sums."""
+    return max(1, _CALIBRATION_TOKENS_AT_ONCE[device] // length)
+
+
+def choose_scheme(spec: ModelSpec, settings: Settings, source: Scheme | None = None) -> Scheme:
+    """`source` is the checkpoint's own, if it is already quantized.
+
+    A method ignores the settings that it has no use for, so that one sweep can cover them all.
+    """
     if settings.method == "none":
-        return spec.source_scheme or Scheme()
-    if spec.source_scheme:
+        return source or Scheme()
+    if source:
         raise ShardwrightError(
-            f"This checkpoint is already quantized ({spec.source_scheme.format}), and rounding it "
+            f"This checkpoint is already quantized ({source.method}), and rounding it "
             "again would lose more. Leave `quantize` at none, which keeps its values and scales."
         )
     if settings.calibrates and settings.calibration is None:
@@ -48,17 +85,23 @@ def choose_scheme(spec: ModelSpec, settings: Settings) -> Scheme:
             "example: quantize.calibration=samples.txt (or .jsonl, .parquet), or "
             "quantize.calibration=hf://datasets/OWNER/NAME/FILE.parquet."
         )
-    scheme = Scheme(settings.method, head=settings.head, floats=_left_out(spec, settings.ignore))
-    if scheme.quantizes_activations:
-        return scheme
-    return replace(scheme, group_size=_group_size(spec, scheme, settings.group_size))
+    method, tensors = METHODS[settings.method], spec.tensors()
+    matrices = _not_ignored([t for t in tensors if t.is_layer_matrix], settings.ignore)
+    if settings.head:
+        matrices += [tensor for tensor in tensors if tensor.role == "head"]
+    format = WeightFormat(
+        method.element,
+        group_size=None if method.activations else _group_size(matrices, method, settings),
+        scale_dtype=spec.dtype,
+        activations=method.activations,
+    )
+    return Scheme(settings.method, {tensor.stored_name: format for tensor in matrices})
 
 
-def _group_size(spec: ModelSpec, scheme: Scheme, asked: int | None) -> int | None:
-    matrices = filter(scheme.applies_to, model_tensors(spec))
-    common = math.gcd(*(tensor.shape(spec)[1] for tensor in matrices))
+def _group_size(matrices: Sequence[TensorSpec], method: Method, settings: Settings) -> int | None:
+    common, asked = math.gcd(*(tensor.shape[1] for tensor in matrices)), settings.group_size
     if asked is None:
-        return math.gcd(common, 128) if scheme.format == "int4" else None
+        return method.max_group_size and math.gcd(common, method.max_group_size)
     if common % asked:
         fitting = [str(size) for size in (16, 32, 64, 128, 256) if common % size == 0]
         raise ShardwrightError(
@@ -68,17 +111,18 @@ def _group_size(spec: ModelSpec, scheme: Scheme, asked: int | None) -> int | Non
     return asked
 
 
-def _left_out(spec: ModelSpec, patterns: Sequence[str]) -> tuple[str, ...]:
-    matrices = [tensor for tensor in model_tensors(spec) if tensor.is_layer_matrix]
-    stacks: set[tuple[str, str]] = set()
+def _not_ignored(matrices: list[TensorSpec], patterns: Sequence[str]) -> list[TensorSpec]:
+    """Ignoring a matrix also ignores those that are fused with it."""
+    ignored: set[str] = set()
     for pattern in patterns:
         found = [t for t in matrices if fnmatchcase(f"{t.part}.{t.module}", pattern)]
         if not found:
-            modules = ", ".join(tensor.module for tensor in matrices if tensor.layer == 0)
+            first, last = matrices[0], matrices[-1]
+            modules = ", ".join(dict.fromkeys(tensor.module for tensor in matrices))
             raise ShardwrightError(
                 f"quantize.ignore: '{pattern}' matches no matrix. Their names run from "
-                f"layer-000.q to {matrices[-1].part}.down, with the modules {modules}. "
-                'For example: quantize.ignore=\'["*.down","layer-000.*"]\'.'
+                f"{first.part}.{first.module} to {last.part}.{last.module}, with the modules "
+                f'{modules}. For example: quantize.ignore=\'["*.down","layer-000.*"]\'.'
             )
-        stacks.update(map(stacked_with, found))
-    return tuple(tensor.name for tensor in matrices if stacked_with(tensor) in stacks)
+        ignored.update(tensor.stored_name for tensor in found)
+    return [tensor for tensor in matrices if tensor.stored_name not in ignored]

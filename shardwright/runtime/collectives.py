@@ -8,7 +8,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from shardwright.models.layout import Parallel
+from shardwright.models.parallel import Parallel
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request

@@ -6,6 +6,9 @@ from typing import Any
 from shardwright.engines.manifest import Manifest, settle_limits
 from shardwright.system.errors import ShardwrightError
 
+MAX_LOGITS_TOKENS = 512
+"""The most tokens in a step that returns logits, each of which is a row of the vocabulary."""
+
 _RANGES = {
     "max_seq_len": range(2, (1 << 24) + 1),
     "max_batch_size": range(1, (1 << 16) + 1),

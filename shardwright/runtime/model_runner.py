@@ -8,17 +8,15 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from shardwright.backends import open_backend
+from shardwright.backends.registry import backend_of
 from shardwright.checkpoints import safetensors
 from shardwright.engines.manifest import Manifest
 from shardwright.kernels.attention import AttentionMetadata
-from shardwright.kernels.linear import Bound
+from shardwright.kernels.linear import Bound, normalize
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.suite import kernels_for
-from shardwright.models import blocks
-from shardwright.models.decoder import Part
 from shardwright.models.layout import RankLayout
-from shardwright.models.ops import PagedAttention
+from shardwright.models.ops import DenseBlock, PagedAttention
 from shardwright.models.shards import part_file
 from shardwright.runtime.attention_inputs import alibi_biases, kernel_layer
 from shardwright.runtime.collectives import Collectives
@@ -40,17 +38,22 @@ class ModelRunner:
         self.kernels, self.scheme = kernels_for(device), manifest.scheme
         self.all_reduce, self.all_gather = collectives.all_reduce, collectives.all_gather
         self._folder, self._layout, self._device = folder, layout, device
-        self._backend = open_backend(folder, manifest, device)
+        self.normalize, self.add_norm = normalize, self.kernels.add_norm
+        if device.type == "cuda":
+            from shardwright.backends import triton_cache
+
+            triton_cache.prefer(folder / triton_cache.KERNELS)
+        self._backend = backend_of(manifest).open(folder, manifest, device)
         self.capturable = self._backend.capturable
         self._kv_cache = kv_cache
         length = manifest.limits.sequence_pages * PAGE
         self._alibi = cache(lambda alibi: alibi_biases(alibi, length).to(device))
 
-    def load(self, part: str) -> Part:
+    def load(self, part: str) -> dict[str, Tensor]:
         path = self._folder / part_file(part)
         return _map(path) if self._device.type == "cpu" else _load_on_gpu(path, self._device)
 
-    def bind(self, block: blocks.Block[Tensor]) -> Bound:
+    def dense(self, block: DenseBlock[Tensor]) -> Bound:
         return self._backend.bind(block)
 
     def attention(
@@ -66,7 +69,7 @@ class ModelRunner:
         return attend
 
 
-def _map(path: Path) -> Part:
+def _map(path: Path) -> dict[str, Tensor]:
     """Only matrices stay mapped, so the file is unmapped once the kernels have repacked them."""
     return {
         name: tensor if name.endswith(".weight") and tensor.ndim == 2 else tensor.clone()
@@ -74,7 +77,7 @@ def _map(path: Path) -> Part:
     }
 
 
-def _load_on_gpu(path: Path, device: torch.device) -> Part:
+def _load_on_gpu(path: Path, device: torch.device) -> dict[str, Tensor]:
     """Read through small pinned buffers, so that the host never holds or maps the file."""
     tensors = {}
     with path.open("rb", buffering=0) as file:

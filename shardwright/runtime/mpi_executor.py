@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from shardwright.models.layout import Parallel
+from shardwright.models.parallel import Parallel
 from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.rank_messages import Execute, Failure, FromRank, Load, Output, Ready
 from shardwright.runtime.step import ModelOutput, SchedulerOutput

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Self
 
-from shardwright.backends.tensorrt.library import why_plans_cannot_run
+from shardwright.backends.registry import backend_of
 from shardwright.engines.folder import open_manifest
 from shardwright.engines.manifest import Manifest
 from shardwright.formats.floats import Array
@@ -30,7 +30,9 @@ class Replicas:
     @classmethod
     def start(cls, folder: Path, options: LoadOptions) -> Self:
         """Check the engine's files and start its ranks."""
-        manifest = options.apply(open_manifest(folder))
+        built = open_manifest(folder)
+        manifest = options.apply(built)
+        backend_of(built).check_limits(built.limits, manifest.limits)
         device = hardware.settle_device(options.device or manifest.target.device)
         options = replace(options, device=device)
         if manifest.parallel.world == 1:
@@ -146,9 +148,8 @@ class Replicas:
 
     @property
     def caveat(self) -> str | None:
-        target, device = self.manifest.target, "cpu" if self.worker_info.device == "cpu" else "cuda"
-        reason = target.backend == "tensorrt" and why_plans_cannot_run(target, device)
-        return f"ONNX Runtime stands in for the TensorRT plans: {reason}." if reason else None
+        device = "cpu" if self.worker_info.device == "cpu" else "cuda"
+        return backend_of(self.manifest).caveat(self.manifest.target, device)
 
     def close(self) -> None:
         self._closed = True

@@ -9,15 +9,10 @@ import numpy as np
 from shardwright.kernels.operands import PAGE
 from shardwright.runtime.cache_config import CacheConfig
 from shardwright.runtime.cache_manager import KVCacheManager
+from shardwright.runtime.load_options import MAX_LOGITS_TOKENS
 from shardwright.runtime.rope_schedule import RopeSchedule
 from shardwright.runtime.sequence import Sequence
-from shardwright.runtime.step import (
-    FROM_DEVICE,
-    MAX_LOGITS_TOKENS,
-    LogitsRequest,
-    NewRequest,
-    SchedulerOutput,
-)
+from shardwright.runtime.step import FROM_DEVICE, LogitsRequest, NewRequest, SchedulerOutput
 
 Work = list[tuple[Sequence, int]]
 """A step's spans: each sequence, and how many of its tokens run."""

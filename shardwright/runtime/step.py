@@ -9,8 +9,6 @@ from shardwright.runtime.request import SamplingParams
 FROM_DEVICE = -1
 """In place of a token: the one last sampled for this request, which the host has not seen yet."""
 
-MAX_LOGITS_TOKENS = 512
-"""The most tokens in a step that returns logits, each of which is a row of the vocabulary."""
 
 Frequencies = tuple[tuple[float, ...], ...]
 """For each of the model's ropes."""

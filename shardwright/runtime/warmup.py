@@ -6,23 +6,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardwright.backends import KERNELS, triton_cache
-from shardwright.backends.pytorch import TUNING
+from shardwright.backends import triton_cache
+from shardwright.backends.registry import backend_of
 from shardwright.engines.manifest import Manifest
 from shardwright.kernels.capture_sizes import graph_sizes
 from shardwright.kernels.linear import Bound
-from shardwright.kernels.tuning import tune
-from shardwright.models.blocks import Block, rank_blocks
-from shardwright.models.decoder import Part
-from shardwright.models.layout import RankLayout, rank_layouts
-from shardwright.models.shards import rank_parts
-from shardwright.quantization.scheme import Scheme
+from shardwright.models.blocks import rank_blocks
+from shardwright.models.ops import DenseBlock
+from shardwright.models.shards import Shard, rank_parts
 from shardwright.runtime.collectives import Collectives
 from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.memory_profile import DeviceInfo, dummy_step
 from shardwright.runtime.model_runner import ModelRunner
 from shardwright.runtime.worker import Worker
-from shardwright.system.files import write_json
 
 
 def compile_kernels(
@@ -33,24 +29,27 @@ def compile_kernels(
     compiled = _caches.setdefault("triton", scratch)
     triton_cache.compile_into(compiled)
     device_info = DeviceInfo.take("cuda", rank, manifest.parallel.ranks)
-    layout = rank_layouts(manifest.spec, manifest.parallel)[rank]
-    parts = _dummy_weights(layout, manifest.scheme, device_info.device)
-    if manifest.target.backend == "torch":
-        layers = [
-            (linear, block.residual and linear is block.linears[-1])
-            for block in rank_blocks(layout, manifest.scheme, parts)
-            for linear in block.linears
-        ]
-        write_json(folder / TUNING, tune(layers, getattr(torch, manifest.spec.dtype), threads))
+    layout = manifest.layouts[rank]
+
+    @cache
+    def zeros(dtype: str, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device_info.device)
+
+    def dummy_weight(shard: Shard) -> Tensor:
+        """All tensors of one shape and dtype are the same tensor."""
+        return zeros(shard.dtype, shard.shape)
+
+    parts = rank_parts(layout, manifest.scheme)
+    backend_of(manifest).tune(rank_blocks(layout, manifest.scheme, dummy_weight), folder, threads)
 
     class DummyWeights(ModelRunner):
-        def load(self, part: str) -> Part:
-            return parts[part]
+        def load(self, part: str) -> dict[str, Tensor]:
+            return {shard.name: dummy_weight(shard) for shard in parts[part]}
 
-        def bind(self, block: Block[Tensor]) -> Bound:
+        def dense(self, block: DenseBlock[Tensor]) -> Bound:
             """Binding may copy the weights, so blocks that share them are bound once."""
-            key = (block.name, *(id(linear.weight) for linear in block.linears))
-            bound[key] = bound.get(key) or super().bind(block)
+            key = (block.name, *(id(linear.weight) for linear in block.linears.values()))
+            bound[key] = bound.get(key) or super().dense(block)
             return bound[key]
 
     bound: dict[object, Bound] = {}
@@ -61,23 +60,10 @@ def compile_kernels(
     for count in graph_sizes(manifest.limits.max_batch_tokens):
         worker.launch(dummy_step(count, num_sampled=1, config=worker.cache_config))
     torch.cuda.synchronize()
-    return triton_cache.keep(compiled, folder / KERNELS)
+    return triton_cache.keep(compiled, folder / triton_cache.KERNELS)
 
 
 _caches: dict[str, Path] = {}
-
-
-def _dummy_weights(layout: RankLayout, scheme: Scheme, device: torch.device) -> dict[str, Part]:
-    """Zeros. All tensors of one shape and dtype are the same tensor."""
-
-    @cache
-    def zeros(dtype: str, shape: tuple[int, ...]) -> Tensor:
-        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
-
-    return {
-        part: {shard.name: zeros(shard.dtype, shard.shape) for shard in shards}
-        for part, shards in rank_parts(layout, scheme).items()
-    }
 
 
 class _Alone(Collectives):

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from shardwright.models.layout import split_evenly
+from shardwright.models.parallel import split_evenly
 from shardwright.system.errors import ShardwrightError
 from shardwright.tokenization import records
 from shardwright.tokenization.tokenizer import CHUNK_CHARACTERS, Tokenizer

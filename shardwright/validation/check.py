@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.backends.tensorrt.library import why_plans_cannot_run
+from shardwright.backends.registry import backend_of
 from shardwright.engines.folder import TOKENIZER, read_manifest
 from shardwright.engines.manifest import Manifest
 from shardwright.formats.floats import Array
 from shardwright.kernels.operands import PAGE
-from shardwright.models.tensors import parameter_count
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.runtime.engine import Engine
 from shardwright.system.errors import ShardwrightError
@@ -53,7 +52,7 @@ def validate(
     length = min(settings.window, manifest.limits.max_seq_len)
     text = Dataset.locate(settings.text, "validate.text") if settings.text else None
     windows = samples.windows(tokenizer, text, manifest.spec.vocab, length, settings.windows)
-    work = windows.size * parameter_count(manifest.spec)
+    work = windows.size * manifest.spec.parameter_count
     advance = progress(1.5 * work)
     spool = scratch / "logits"
     _spool_logits(folder, windows, spool, device, resident, lambda share: advance(share * work / 2))
@@ -61,13 +60,7 @@ def validate(
     totals, reference = _compare(manifest, source, windows, spool, device, advance)
     metrics = _metrics(totals, windows) | {"reference": reference, "streamed": not resident}
     metrics["text"] = (settings.text or "built-in") if tokenizer else "seeded token ids"
-    if manifest.target.backend == "tensorrt":
-        reason = why_plans_cannot_run(manifest.target, device)
-        metrics["plans_executed"] = reason is None
-        if reason:
-            metrics["note"] = (
-                f"The TensorRT plans were not executed ({reason}). ONNX Runtime ran their graphs."
-            )
+    metrics |= backend_of(manifest).validation_metrics(manifest.target, device)
     _gate(metrics, settings)
     return metrics
 
@@ -114,7 +107,7 @@ def _compare(
 
     spec, length = manifest.spec, windows.shape[1]
     cache_dtype = manifest.limits.cache_dtype(spec)
-    changed = manifest.scheme.method != "none" or any(
+    changed = bool(manifest.scheme.formats) or any(
         v.dtype != spec.dtype for v in source.checkpoint.views.values()
     )
     rounds = manifest.scheme.quantizes_activations or cache_dtype != "float32"

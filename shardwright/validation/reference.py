@@ -3,28 +3,48 @@
 It runs several variants of the weights at once, stacked along the batch.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from shardwright.checkpoints import loading, reading
-from shardwright.checkpoints.convert import bare_name
+from shardwright.checkpoints.names import bare_name
 from shardwright.checkpoints.stored import View
+from shardwright.formats.weights import WeightFormat, storage_dtype
 from shardwright.kernels.linear import fake_quantize
-from shardwright.models import tensors
-from shardwright.models.families import family_of, llama
+from shardwright.models.families import equivalents
+from shardwright.models.families.family import Family
+from shardwright.models.families.keys import Config
+from shardwright.models.families.registry import family_of
+from shardwright.models.tensors import TensorSpec
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.system.progress import Advance
-from shardwright.validation import equivalents
+from shardwright.validation import blocked_attention
 
 _BLOCK_VALUES = 1 << 21
+_ENDS = ("tokens", "logits")
+_IGNORED_KEYS = (
+    "architectures",
+    "auto_map",
+    "compression_config",
+    "dtype",
+    "pad_token_id",
+    "quantization_config",
+    "return_dict",
+    "tie_word_embeddings",
+    "torch_dtype",
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +59,7 @@ class Variant:
 class _Piece:
     """A canonical tensor, and the rows that it has in a parameter of the reference."""
 
-    tensor: tensors.Tensor
+    tensor: TensorSpec
     view: View
     places: Tensor
 
@@ -54,21 +74,18 @@ class Reference:
         device: torch.device,
         advance: Advance,
     ) -> None:
-        self._source, self._variants, self._device, self._advance = (
-            source,
-            variants,
-            device,
-            advance,
-        )
+        self._source, self._variants = source, variants
+        self._device, self._advance = device, advance
         spec, config = source.checkpoint.spec, source.checkpoint.config
         self._dtype, self._cache_dtype = getattr(torch, spec.dtype), getattr(torch, cache_dtype)
-        own_config = family_of(config).transformers_config
-        settings = own_config(config) if own_config else llama.config_of(spec, length)
-        self._model = _empty_model(settings | {"tie_word_embeddings": False})
-        self._extras = {} if own_config else equivalents.adapt(self._model, spec, length, device)
+        family, self._extras = family_of(config), {}
+        equivalent = family.equivalent(spec, length)
+        self._model = _empty_model(*(equivalent or (family, config)), device)
         self.name = f"transformers {transformers.__version__} {type(self._model).__name__}"
-        self.name += "" if own_config else equivalents.description(spec)
-        self._fill(self._pieces(by_stored_name=own_config is not None))
+        if equivalent:
+            self._extras = equivalents.adapt(self._model, spec, length, device)
+            self.name += equivalents.description(spec)
+        self._fill(self._pieces(equivalent))
 
     @torch.inference_mode()
     def hidden_states(self, windows: Tensor) -> Tensor:
@@ -79,43 +96,51 @@ class Reference:
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._model.get_output_embeddings()(hidden)
+        """By the model's own forward pass, which may cap or scale them, with its layers skipped."""
+        output = BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=hidden)
+        with patch.object(self._model.base_model, "forward", return_value=output):
+            logits: Tensor = self._model(inputs_embeds=hidden).logits
         return logits
 
-    def _pieces(self, by_stored_name: bool) -> dict[str, list[_Piece]]:
-        """Rows go back where the checkpoint had them, so a wrong mapping of ours shows."""
+    def _pieces(self, equivalent: tuple[Family, Config] | None) -> dict[str, list[_Piece]]:
+        """By parameter. Rows go back where the checkpoint had them, so a wrong mapping shows."""
         checkpoint, pieces = self._source.checkpoint, defaultdict(list)
-        for tensor in tensors.model_tensors(checkpoint.spec):
+        for tensor in checkpoint.spec.tensors():
             view = checkpoint.views[tensor.name]
-            rows = range(view.shape[0])
-            if by_stored_name and tensor.axes[0] != "vocab":
-                name, places = view.name, reading.stored_rows(view, rows)
+            places = np.arange(view.shape[0])
+            if tensor.module in _ENDS:  # a tied model stores these two under one name
+                name = f"{tensor.module}.weight"
+            elif equivalent:
+                family, config = equivalent
+                name = f"{family.origin_of(tensor, config, checkpoint.spec).module}.{tensor.kind}"
             else:
-                module = "<tokens>" if tensor.module == "tokens" else llama.NAMES[tensor.module]
-                name, places = (
-                    f"{str(module).format(tensor.layer)}.{tensor.kind}",
-                    np.arange(len(rows)),
-                )
+                name, places = view.name, reading.stored_rows(view, range(len(places)))
             pieces[name].append(_Piece(tensor, view, torch.from_numpy(places).to(self._device)))
         return pieces
 
     def _fill(self, pieces: dict[str, list[_Piece]]) -> None:
-        embedding = self._model.get_input_embeddings()
-        for full_name, module in list(self._model.named_modules()):
-            name = "<tokens>" if module is embedding else bare_name(full_name)
-            if type(module).__name__.endswith("RotaryEmbedding"):  # its buffers were made empty too
-                self._model.set_submodule(full_name, type(module)(module.config).to(self._device))
+        """Give each module with a weight a forward pass that reads it."""
+        embeddings = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        ends = dict(zip(embeddings, _ENDS, strict=True))
+        for full_name, module in self._model.named_modules():
             if not isinstance(getattr(module, "weight", None), Tensor):
                 continue
+            name = ends.get(module) or bare_name(full_name)
             weights = pieces.pop(f"{name}.weight")
             biases = self._vectors(pieces.pop(f"{name}.bias", []))
             if isinstance(module, nn.Embedding):
-                module.forward = partial(loading.look_up, weights[0].view)  # type: ignore[method-assign]
+                module.forward = partial(self._embed, module, weights[0].view)  # type: ignore[method-assign]
             elif module.weight.ndim == 2:
                 module.forward = partial(self._multiply, weights, biases)
             else:
                 module.forward = partial(self._normalize, module, self._vectors(weights), biases)
         assert not pieces, f"the reference has no place for {list(pieces)}"
+
+    def _embed(self, embedding: nn.Embedding, table: View, ids: Tensor) -> Tensor:
+        """The module's own forward pass, which may scale, on a table of only the rows in use."""
+        distinct, where = ids.unique(return_inverse=True)
+        embedding.weight = nn.Parameter(loading.look_up(table, distinct), requires_grad=False)
+        return type(embedding).forward(embedding, where)
 
     def _vectors(self, pieces: list[_Piece]) -> Tensor | None:
         """[variants, length]. Calibration may have scaled the engine's."""
@@ -145,12 +170,12 @@ class Reference:
         stacked = x.reshape(len(self._variants), -1, x.shape[-1])
         y = x.new_empty(*stacked.shape[:2], sum(len(piece.places) for piece in pieces))
         for piece in pieces:
-            quantized = self._source.scheme.applies_to(piece.tensor)
+            format = self._source.scheme.format_of(piece.tensor)
             inputs = [
-                self._input(part, variant, quantized)
+                self._input(part, variant, format)
                 for part, variant in zip(stacked, self._variants, strict=True)
             ]
-            for rows, exact, engine in self._blocks(piece, quantized):
+            for rows, exact, engine in self._blocks(piece, format is not None):
                 places = piece.places[rows.start : rows.stop]
                 for number, variant in enumerate(self._variants):
                     y[number].index_copy_(
@@ -180,12 +205,12 @@ class Reference:
                 engine = exact.to(self._dtype).float()
             yield rows, exact, exact if engine is None else engine
 
-    def _input(self, x: Tensor, variant: Variant, quantized: bool) -> Tensor:
+    def _input(self, x: Tensor, variant: Variant, format: WeightFormat | None) -> Tensor:
         if not variant.rounded:
             return x
         x = x.to(self._dtype).float()
-        if quantized and self._source.scheme.quantizes_activations:
-            return fake_quantize(x, getattr(torch, self._source.scheme.storage))
+        if format and format.activations:
+            return fake_quantize(x, getattr(torch, storage_dtype(format.activations)))
         return x
 
     def _round_in_place(self, x: Tensor) -> None:
@@ -194,36 +219,37 @@ class Reference:
                 part.copy_(part.to(self._dtype))
 
     def _round_as_cached(self, y: Tensor, pieces: list[_Piece]) -> None:
-        size = self._source.checkpoint.spec.head_dim
+        layers = self._source.checkpoint.spec.layers
         for part, variant in zip(y, self._variants, strict=True):
             for piece in pieces:
                 if variant.rounded and piece.tensor.module in ("k", "v"):
+                    size = layers[piece.tensor.layer or 0].mixer.head_dim
                     heads = part[:, piece.places].reshape(-1, size)
                     part[:, piece.places] = fake_quantize(heads, self._cache_dtype).view(
                         len(part), -1
                     )
 
 
-def _empty_model(settings: dict[str, Any]) -> Any:
-    """Only classes that ship with transformers are used."""
-    ignored = (
-        "auto_map",
-        "architectures",
-        "dtype",
-        "torch_dtype",
-        "pad_token_id",
-        "quantization_config",
-    )
+def _empty_model(family: Family, config: Config, device: torch.device) -> Any:
+    """A class that ships with transformers, with its buffers and without its parameters."""
     kept = {
         key: value
-        for key, value in settings.items()
-        if key not in ignored and not key.startswith("_") and "implementation" not in key
+        for key, value in copy.deepcopy(config).items()
+        if key not in _IGNORED_KEYS and not key.startswith("_") and "implementation" not in key
     }
-    config = transformers.AutoConfig.for_model(**kept, pad_token_id=None)
-    # In transformers 5.17, Falcon's eager attention adds ALiBi twice.
-    attention = "sdpa" if config.model_type == "falcon" else "eager"
-    with torch.device("meta"):
+    settings = transformers.AutoConfig.for_model(
+        **kept, pad_token_id=None, tie_word_embeddings=False
+    )
+    attention = family.reference_attention or blocked_attention.IMPLEMENTATION
+    with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         model = transformers.AutoModelForCausalLM.from_config(
-            config, trust_remote_code=False, attn_implementation=attention
+            settings, trust_remote_code=False, attn_implementation=attention
         )  # type: ignore[no-untyped-call]
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
     return model.eval()
+
+
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(parameter.to("meta"), requires_grad=False)

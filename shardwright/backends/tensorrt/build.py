@@ -6,7 +6,6 @@ from pathlib import Path
 from shardwright.backends.tensorrt import graph, signature, workspace
 from shardwright.backends.tensorrt.compiler import Compiler, Graph
 from shardwright.engines.manifest import Manifest
-from shardwright.models.layout import rank_layouts
 from shardwright.system.progress import Progress
 
 
@@ -14,7 +13,7 @@ def build_plans(
     manifest: Manifest, rank: int, folder: Path, store: Path, progress: Progress
 ) -> int:
     """Write each distinct block's graph and plan. Returns how many there are."""
-    layout, dtype = rank_layouts(manifest.spec, manifest.parallel)[rank], manifest.spec.dtype
+    layout, dtype = manifest.layouts[rank], manifest.spec.dtype
     blocks = deque(signature.distinct_blocks(layout, manifest.scheme).items())
     blocks.rotate(rank)  # ranks that share blocks then do not all wait for the same one
     compiler, advance = Compiler(manifest.target, manifest.limits, store), progress(len(blocks))

@@ -7,28 +7,28 @@ from onnx import TensorProto, helper
 
 from shardwright.backends.tensorrt import signature
 from shardwright.backends.tensorrt.signature import INPUT, OUTPUT, RESIDUAL
-from shardwright.kernels.operands import Activation, Linear
-from shardwright.models.blocks import Block
+from shardwright.kernels.operands import Activation, Linear, Norm
+from shardwright.models.ops import DenseBlock
 from shardwright.models.shards import Shard
 
 TYPES = {
     "float32": TensorProto.FLOAT,
     "float16": TensorProto.FLOAT16,
     "bfloat16": TensorProto.BFLOAT16,
-    "float8_e4m3fn": TensorProto.FLOAT8E4M3FN,
+    "fp8": TensorProto.FLOAT8E4M3FN,
     "int8": TensorProto.INT8,
-    "uint8": TensorProto.INT4,
+    "int4": TensorProto.INT4,
 }
 
 _OPSET, _IR_VERSION = 21, 10
 # What a token's peak becomes, as in kernels.linear, which needs torch. Then a power of two that
 # brings it under 1, so that a sum in float16 stays finite.
-_EIGHT_BITS = {"int8": (127.50002, 2.0**-7), "float8_e4m3fn": (448.0, 2.0**-9)}
+_EIGHT_BITS = {"int8": (127.50002, 2.0**-7), "fp8": (448.0, 2.0**-9)}
 
 
-def export(block: Block[Shard], dtype: str) -> onnx.ModelProto:
+def export(block: DenseBlock[Shard], dtype: str) -> onnx.ModelProto:
     graph, value = _Graph(TYPES[dtype]), INPUT
-    for number, linear in enumerate(block.linears):
+    for number, linear in enumerate(block.linears.values()):
         value = graph.linear(value, linear, number)
     if block.residual:
         value = graph.op("Add", value, RESIDUAL)
@@ -38,11 +38,13 @@ def export(block: Block[Shard], dtype: str) -> onnx.ModelProto:
         return helper.make_tensor_value_info(name, TYPES[dtype], ["tokens", width])
 
     width = signature.output_width(block)
-    inputs = [tokens(INPUT, signature.logical_shape(block.linears[0].weight)[1])]
-    inputs += [tokens(RESIDUAL, width)] * block.residual
+    first, *_ = block.linears.values()
+    inputs = [tokens(INPUT, first.gemm.columns)]
+    if block.residual:
+        inputs.append(tokens(RESIDUAL, width))
     inputs += [
-        helper.make_tensor_value_info(name, TYPES[shard.dtype], signature.logical_shape(shard))
-        for name, shard in signature.weights(block).items()
+        helper.make_tensor_value_info(name, TYPES[element], shape)
+        for name, (element, shape) in signature.weight_types(block).items()
     ]
     body = helper.make_graph(
         graph.nodes, block.name, inputs, [tokens(OUTPUT, width)], graph.constants
@@ -67,8 +69,7 @@ class _Graph:
 
     def linear(self, x: str, linear: Linear[Shard], number: int) -> str:
         if linear.norm:
-            bias = None if linear.norm.bias is None else f"norm_bias{number}"
-            x = self._norm(x, f"norm_weight{number}", bias, linear.norm.eps)
+            x = self._norm(x, linear.norm, number)
         if linear.format.activations:
             y = self._eight_bit_product(x, linear, number)
         else:
@@ -100,7 +101,7 @@ class _Graph:
         weight, scale = f"weight{number}", f"scale{number}"
         if linear.scale is None:
             return weight
-        (rows, columns), groups = signature.logical_shape(linear.weight), linear.scale.shape[1]
+        rows, columns, groups = linear.gemm.rows, linear.gemm.columns, linear.scale.shape[1]
         grouped = self._integers(rows, groups, -1)
         values = self.op("Reshape", self._dequantize(weight, 1), grouped)
         if linear.zero is not None:
@@ -113,7 +114,7 @@ class _Graph:
 
         That leaves TensorRT one constant scale a side, which is its pattern for an 8-bit matmul.
         """
-        reach, unit = _EIGHT_BITS[linear.weight.dtype]
+        reach, unit = _EIGHT_BITS[linear.format.element]
         x = self._widen(x)
         peaks = self.op("ReduceMax", self.op("Abs", x), self._integers(1))
         peaks = self.op("Max", peaks, self._number(1e-12))
@@ -122,7 +123,7 @@ class _Graph:
             "QuantizeLinear",
             self.op("Div", x, scales),
             self._number(unit),
-            output_dtype=TYPES[linear.weight.dtype],
+            output_dtype=TYPES[linear.format.element],
         )
         x, weight = self._dequantize(rounded, unit), self._dequantize(f"weight{number}", unit)
         rows = self.op("Reshape", self._widen(f"scale{number}"), self._integers(1, -1))
@@ -132,14 +133,19 @@ class _Graph:
     def _dequantize(self, values: str, unit: float) -> str:
         return self.op("DequantizeLinear", values, self._constant(self.element, [], [unit]))
 
-    def _norm(self, x: str, weight: str, bias: str | None, eps: float) -> str:
+    def _norm(self, x: str, norm: Norm[Shard], number: int) -> str:
         x, axis = self._widen(x), self._integers(1)
-        if bias:
+        if norm.bias:
             x = self.op("Sub", x, self.op("ReduceMean", x, axis))
         variance = self.op("ReduceMean", self.op("Mul", x, x), axis)
-        x = self.op("Div", x, self.op("Sqrt", self.op("Add", variance, self._number(eps))))
-        x = self.op("Mul", x, self._widen(weight))
-        return self._narrow(self.op("Add", x, self._widen(bias)) if bias else x)
+        x = self.op("Div", x, self.op("Sqrt", self.op("Add", variance, self._number(norm.eps))))
+        weight = self._widen(f"norm_weight{number}")
+        if norm.unit_offset:
+            weight = self.op("Add", weight, self._number(1.0))
+        x = self.op("Mul", x, weight)
+        if norm.bias:
+            x = self.op("Add", x, self._widen(f"norm_bias{number}"))
+        return self._narrow(x)
 
     def _activate(self, x: str, activation: Activation) -> str:
         match activation:

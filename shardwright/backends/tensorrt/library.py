@@ -7,8 +7,8 @@ from importlib import metadata, util
 from typing import Any
 
 from shardwright.backends.tensorrt import api, support
-from shardwright.engines.manifest import Target
-from shardwright.quantization.scheme import Scheme
+from shardwright.engines.manifest import Device, Target
+from shardwright.models.scheme import Scheme
 from shardwright.system import hardware
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.hardware import Gpu
@@ -34,7 +34,7 @@ def of(target: Target) -> Library:
     return RTX if target.library == RTX.module else DATA_CENTRE
 
 
-def choose(gpu: Gpu | None, device: Any, dtype: str, scheme: Scheme) -> Target:
+def choose(gpu: Gpu | None, device: Device, dtype: str, scheme: Scheme) -> Target:
     """The library that can build for `gpu`. With no GPU that is RTX, for its portable plan."""
     library = _for_gpu(gpu) if gpu else RTX
     if gpu:

@@ -7,20 +7,15 @@ import platformdirs
 import torch
 from torch import Tensor
 
-from shardwright.backends.tensorrt import library, reports, signature
+from shardwright.backends.tensorrt import library, operands, reports, signature
 from shardwright.backends.tensorrt.cache import CacheFile
-from shardwright.backends.tensorrt.signature import INPUT, OUTPUT, RESIDUAL
+from shardwright.backends.tensorrt.signature import INPUT, OUTPUT
 from shardwright.engines.manifest import Manifest
 from shardwright.kernels.capture_sizes import graph_sizes
 from shardwright.kernels.linear import Bound
-from shardwright.models.blocks import Block
+from shardwright.models.ops import DenseBlock
 
 _REMEDY = "Build the engine again on this machine, or use backend=torch."
-
-
-def signed_nibbles(weight: Tensor) -> Tensor:
-    """Our int4 is stored as q + 8, and ONNX's as two's complement."""
-    return weight ^ 0x88 if weight.dtype == torch.uint8 else weight
 
 
 class Plans:
@@ -28,6 +23,7 @@ class Plans:
 
     def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
         trt = library.load(manifest.target)
+        self._folder = folder
         self._runtime = trt.Runtime(reports.logger(trt))
         self._plans = {
             path.stem: _Plan(trt, self._runtime, path, manifest, device)
@@ -37,14 +33,14 @@ class Plans:
         size = max(plan.engine.device_memory_size_v2 for plan in self._plans.values())
         self._workspace = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
 
-    def bind(self, block: Block[Tensor]) -> Bound:
+    def bind(self, block: DenseBlock[Tensor]) -> Bound:
+        block = signature.as_built(block, self._folder)
         plan, width = self._plans[signature.name(block)], signature.output_width(block)
-        weights = {key: signed_nibbles(value) for key, value in signature.weights(block).items()}
+        weights = operands.weights(block)
 
         def run(x: Tensor, residual: Tensor | None) -> Tensor:
-            given = {INPUT: x} if residual is None else {INPUT: x, RESIDUAL: residual}
-            activations = {key: tensor.contiguous() for key, tensor in given.items()}
             y = x.new_empty(len(x), width)
+            activations = operands.activations(block, x, residual)
             plan.run(activations, {**weights, OUTPUT: y}, self._workspace)
             return y
 

@@ -1,11 +1,14 @@
 """A block's inputs by name, and the file name that all blocks of the same form share."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Protocol, TypeVar
 
-from shardwright.models.blocks import Block, rank_blocks
+from shardwright.models.blocks import rank_blocks
 from shardwright.models.layout import RankLayout
-from shardwright.models.shards import Shard, rank_parts
-from shardwright.quantization.scheme import Scheme
+from shardwright.models.ops import DenseBlock
+from shardwright.models.scheme import Scheme
+from shardwright.models.shards import Shard
 from shardwright.system.files import value_digest
 
 PLANS = "plans"
@@ -22,9 +25,9 @@ class Shaped(Protocol):
 T = TypeVar("T", bound=Shaped)
 
 
-def weights(block: Block[T]) -> dict[str, T]:
+def weights(block: DenseBlock[T]) -> dict[str, T]:
     named: dict[str, T] = {}
-    for number, linear in enumerate(block.linears):
+    for number, linear in enumerate(block.linears.values()):
         operands = {"weight": linear.weight, "scale": linear.scale, "bias": linear.bias}
         operands["zero"] = linear.zero
         if linear.norm:
@@ -33,35 +36,45 @@ def weights(block: Block[T]) -> dict[str, T]:
     return named
 
 
-def dtype_name(tensor: Shaped) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def weight_types(block: DenseBlock[T]) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The type and the shape that each of `weights` has in a graph, where int4 is not packed."""
+    types = {key: (_dtype_name(value), tuple(value.shape)) for key, value in weights(block).items()}
+    for number, linear in enumerate(block.linears.values()):
+        types[f"weight{number}"] = linear.format.element, (linear.gemm.rows, linear.gemm.columns)
+    return types
 
 
-def logical_shape(tensor: Shaped) -> tuple[int, ...]:
-    """A byte of int4 holds two columns."""
-    *rows, columns = tensor.shape
-    return (*rows, columns * (2 if dtype_name(tensor) == "uint8" else 1))
+def output_width(block: DenseBlock[T]) -> int:
+    *_, last = block.linears.values()
+    return last.gemm.outputs
 
 
-def output_width(block: Block[T]) -> int:
-    return block.linears[-1].weight.shape[0]
-
-
-def name(block: Block[T]) -> str:
+def name(block: DenseBlock[T]) -> str:
     """With the suffix .onnx it is the block's graph, and with .plan its plan.
 
-    Built engines have their files by these names, so a form must keep the name that it has. Within
-    an engine, the types of a block's weights also say whether its inputs are rounded.
+    Built engines have their files by these names, so a form must keep the name that it has. What
+    is the same throughout an engine, such as the kind of its norms, need not be part of it.
     """
-    shapes = {key: (dtype_name(value), *value.shape) for key, value in weights(block).items()}
-    forms = [(one.activation, one.gated, one.norm and one.norm.eps) for one in block.linears]
+    shapes = {key: (_dtype_name(value), *value.shape) for key, value in weights(block).items()}
+    forms = [
+        (one.activation, one.gated, one.norm and one.norm.eps) for one in block.linears.values()
+    ]
     return f"{block.name}-{value_digest([shapes, forms, block.residual])[:12]}"
 
 
-def distinct_blocks(layout: RankLayout, scheme: Scheme) -> dict[str, Block[Shard]]:
+def as_built(block: DenseBlock[T], folder: Path) -> DenseBlock[T]:
+    """The form that a rank has a graph for. One that wants a residual and gets none adds zeros.
+
+    In engines of format 1, the first of several ranks has only graphs that add the residual.
+    """
+    exists = (folder / PLANS / f"{name(block)}.onnx").exists()
+    return block if exists else replace(block, residual=True)
+
+
+def distinct_blocks(layout: RankLayout, scheme: Scheme) -> dict[str, DenseBlock[Shard]]:
     """One block of each form that a rank has, by name."""
-    parts = {
-        part: {shard.name: shard for shard in shards}
-        for part, shards in rank_parts(layout, scheme).items()
-    }
-    return {name(block): block for block in rank_blocks(layout, scheme, parts)}
+    return {name(block): block for block in rank_blocks(layout, scheme, lambda shard: shard)}
+
+
+def _dtype_name(tensor: Shaped) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

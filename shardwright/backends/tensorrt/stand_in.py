@@ -9,13 +9,13 @@ import torch
 from onnx import TensorProto, numpy_helper
 from torch import Tensor
 
-from shardwright.backends.tensorrt import graph, signature
-from shardwright.backends.tensorrt.plans import signed_nibbles
-from shardwright.backends.tensorrt.signature import INPUT, OUTPUT, RESIDUAL
+from shardwright.backends.tensorrt import graph, operands, signature
+from shardwright.backends.tensorrt.signature import OUTPUT
 from shardwright.kernels.linear import Bound
-from shardwright.models.blocks import Block
+from shardwright.models.ops import DenseBlock
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_FLOATS = (TensorProto.FLOAT, *_HALVES)
 
 
 class OnnxRuntime:
@@ -25,33 +25,27 @@ class OnnxRuntime:
         self._folder = folder
         self._session = cache(_open_session)
 
-    def bind(self, block: Block[Tensor]) -> Bound:
+    def bind(self, block: DenseBlock[Tensor]) -> Bound:
+        block = signature.as_built(block, self._folder)
         session = self._session(self._folder / signature.PLANS / f"{signature.name(block)}.onnx")
-        weights = {
-            name: signed_nibbles(value.cpu()) for name, value in signature.weights(block).items()
-        }
+        weights = {name: tensor.cpu() for name, tensor in operands.weights(block).items()}
+        types = signature.weight_types(block)
 
         def run(x: Tensor, residual: Tensor | None) -> Tensor:
-            given = {INPUT: x, RESIDUAL: residual, **weights}
-            inputs = {
-                name: _widened(tensor) for name, tensor in given.items() if tensor is not None
-            }
-            binding = session.io_binding()
-            for name, tensor in inputs.items():
-                element, shape = (
-                    graph.TYPES[signature.dtype_name(tensor)],
-                    signature.logical_shape(tensor),
-                )
-                binding.bind_input(name, "cpu", 0, element, shape, tensor.data_ptr())
+            given = operands.activations(block, x, residual) | weights
+            binding, inputs = session.io_binding(), []  # the list keeps the copies alive
+            for name, tensor in given.items():
+                element, shape = types.get(name, ("float32", tensor.shape))
+                if graph.TYPES[element] in _FLOATS:
+                    element, tensor = "float32", tensor.float()
+                inputs.append(tensor.cpu().contiguous())
+                address = inputs[-1].data_ptr()
+                binding.bind_input(name, "cpu", 0, graph.TYPES[element], tuple(shape), address)
             binding.bind_output(OUTPUT)
             session.run_with_iobinding(binding)
             return torch.from_numpy(binding.copy_outputs_to_cpu()[0]).to(x)
 
         return run
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return (tensor.float() if tensor.element_size() == 2 else tensor).cpu().contiguous()
 
 
 def _open_session(path: Path) -> onnxruntime.InferenceSession:

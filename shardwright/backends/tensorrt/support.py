@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from shardwright.quantization.scheme import Scheme
+from shardwright.models.scheme import Scheme
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.hardware import Gpu
 
@@ -13,13 +13,12 @@ RTX_GPUS = (OLDEST, *PORTABLE)
 
 _SINCE = {"bfloat16": (8, 0), "fp8": (8, 9)}
 _SINCE_IN_RTX = _SINCE | {"float32": (8, 0), "int4": (8, 0)}
-_STORED_AS = {"uint8": "int4", "float8_e4m3fn": "fp8"}
 _INSTEAD = {"fp8": "int8 or smoothquant", "int4": "int8"}
 
 
 def check_precisions(gpu: Gpu, dtype: str, scheme: Scheme, rtx: bool) -> None:
     since = _SINCE_IN_RTX if rtx else _SINCE
-    stored = [] if scheme.method == "none" else [_STORED_AS.get(scheme.storage, scheme.storage)]
+    stored = dict.fromkeys(format.element for format in scheme.distinct_formats)
     lacking = [name for name in (dtype, *stored) if gpu.capability < since.get(name, OLDEST)]
     if lacking:
         instead = (_INSTEAD.get(name, "model.dtype=float16") for name in lacking)

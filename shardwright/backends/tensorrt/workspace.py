@@ -3,9 +3,10 @@
 from shardwright.backends.tensorrt import signature
 from shardwright.engines.manifest import Blueprint
 from shardwright.formats.dtypes import ITEM_BYTES
-from shardwright.kernels.operands import Linear
-from shardwright.models.blocks import Block
+from shardwright.kernels.operands import Gemm
+from shardwright.models.blocks import rank_gemms
 from shardwright.models.layout import RankLayout
+from shardwright.models.ops import DenseBlock
 from shardwright.models.shards import Shard
 
 _MATMUL_SCRATCH = 16 << 20
@@ -19,24 +20,26 @@ def rank_bytes(blueprint: Blueprint, layout: RankLayout) -> int:
     return max(block_bytes(block, dtype, tokens) for block in blocks)
 
 
-def block_bytes(block: Block[Shard], dtype: str, tokens: int) -> int:
+def block_bytes(block: DenseBlock[Shard], dtype: str, tokens: int) -> int:
     """TensorRT may hold the temporaries of all of a block's layers at once."""
-    return sum(_linear_bytes(linear, ITEM_BYTES[dtype], tokens) for linear in block.linears)
+    item = ITEM_BYTES[dtype]
+    return sum(_linear_bytes(linear.gemm, item, tokens) for linear in block.linears.values())
 
 
 def stand_in_bytes(blueprint: Blueprint, layout: RankLayout, tokens: int) -> int:
     """The host memory of ONNX Runtime, which widens one matrix at a time to float32."""
-    blocks = signature.distinct_blocks(layout, blueprint.scheme).values()
-    shapes = (signature.logical_shape(one.weight) for block in blocks for one in block.linears)
-    return _ONNX_RUNTIME + max(2 * 4 * rows * (columns + tokens) for rows, columns in shapes)
+    gemms = rank_gemms(layout, blueprint.scheme)
+    return _ONNX_RUNTIME + max(2 * 4 * gemm.rows * (gemm.columns + tokens) for gemm in gemms)
 
 
-def _linear_bytes(linear: Linear[Shard], item: int, tokens: int) -> int:
-    rows, columns = signature.logical_shape(linear.weight)
-    if linear.format.activations:  # the rounded input, and the product before its scales
-        token, copies = columns + item * rows, 0
+def _linear_bytes(gemm: Gemm, item: int, tokens: int) -> int:
+    rows, columns, matrix_copies = gemm.rows, gemm.columns, 0
+    if gemm.format.activations:  # the quantized input, and the product before its scales
+        token = columns + item * rows
     else:  # the input, the halves before gating, and the matrix dequantized
-        token, copies = item * columns + 4 * rows * linear.gated, int(linear.scale is not None)
+        token = item * columns + (4 * rows if gemm.gated else 0)
+        matrix_copies = 1 if gemm.format.is_quantized else 0
     if rows % _ALIGNMENT or columns % _ALIGNMENT:  # the matmul then works on padded copies
-        token, copies = token + item * (rows + columns), copies + 1
-    return _MATMUL_SCRATCH + tokens * token + copies * item * rows * columns
+        token += item * (rows + columns)
+        matrix_copies += 1
+    return _MATMUL_SCRATCH + tokens * token + matrix_copies * item * rows * columns

@@ -1,163 +1,89 @@
-"""What a family supplies: a reader for its config, and where its checkpoints keep each tensor."""
+"""What a family supplies: a reader for its config, its tensors' names, and its quirks."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, get_args
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
-import msgspec
-
-from shardwright.kernels.operands import Activation
-from shardwright.models.rope import Rope, RopeType
+from shardwright.models.families import rope_config
+from shardwright.models.families.keys import Config
+from shardwright.models.layer import LayerSpec
+from shardwright.models.origins import Origin, Origins
 from shardwright.models.spec import ModelSpec
-from shardwright.system.errors import ShardwrightError, suggestion
+from shardwright.models.tensors import TensorSpec
 
-T = TypeVar("T")
-Config = dict[str, Any]
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
+Shapes = Mapping[str, tuple[int, ...]]
+"""Of a checkpoint's tensors, by name. It is empty when only the config is at hand."""
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Rows picked from a stored tensor of `total` rows, as a strided view of their numbers."""
+class Inference:
+    """A value for a key that the published config lacks."""
 
-    total: int
-    start: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Origin:
-    module: str
-    """The checkpoint's name for the module, less any `model.` prefix. {} is the layer."""
-    rows: Rows | None = None
-    transposed: bool = False
-    norm_head: bool = False
-    """Each row is used divided by its length."""
+    key: str
+    value: Any
+    reason: str | None
+    """It follows "because". None is for a fact that the tensors prove, which needs no mention."""
 
 
-@dataclass(frozen=True)
-class Family:
-    title: str
-    model_types: tuple[str, ...]
-    spec: Callable[[Config], ModelSpec]
-    origins: Callable[[ModelSpec, Config], Mapping[str, Origin | str]]
-    """For each canonical module, where it is stored."""
-    transformers_config: Callable[[Config], Config] | None = dict
-    """The config as transformers' class for the family takes it. None when it has no class."""
+class Family(ABC):
+    title: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
+    keys: ClassVar[type]
+    """The dataclass of the config keys that it reads, with transformers' defaults."""
 
+    skipped: ClassVar[Mapping[str, str]] = {}
+    """Tensors that a text engine does not need: what they are, by the start of their names."""
+    exported_prefix: ClassVar[str] = "model."
+    exports_quantized: ClassVar[bool] = True
+    """compressed-tensors has a form only for what transformers holds in an `nn.Linear`."""
+    reference_attention: ClassVar[str | None] = None
+    """The implementation to ask for, if transformers' class has no attention interface."""
 
-def read_config(config: Config, kind: type[T]) -> T:
-    """The keys that `kind` declares, checked. A null counts as absent."""
-    try:
-        return msgspec.convert({k: v for k, v in config.items() if v is not None}, kind)
-    except msgspec.ValidationError as error:
-        raise ShardwrightError(f"The model's config is not valid: {error}.") from None
+    @abstractmethod
+    def spec(self, config: Config) -> ModelSpec: ...
 
+    @abstractmethod
+    def origins(self, config: Config, layer: LayerSpec) -> Origins:
+        """Where the modules of such a layer are stored, and those of the embedding and head."""
 
-def renamed(config: Config, **older: str) -> Config:
-    """The config with each older spelling of a key, `new="old"`, moved to the new one."""
-    kept = {key: value for key, value in config.items() if key not in older.values()}
-    return {new: config[old] for new, old in older.items() if old in config} | kept
+    def text_config(self, config: Config) -> Config:
+        """The config of the text model alone, in today's spelling. Other methods get this one."""
+        return config
 
+    def infer(self, config: Config, shapes: Shapes) -> Iterator[Inference]:
+        """Guess what the config leaves unsaid, or raise where a guess would be unsure."""
+        yield from ()
 
-def activation(name: str) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise ShardwrightError(f"The activation '{name}' is not one of {', '.join(_ACTIVATIONS)}.")
-    return _ACTIVATIONS[name]
+    def with_rope(self, config: Config, theta: float | None, scaling: Config | None) -> Config:
+        """The config with the user's corrections to its main rope."""
+        parameters = rope_config.corrected(rope_config.rope_parameters(config), theta, scaling)
+        kept = {key: value for key, value in config.items() if key != "rope_parameters"}
+        if scaling and "original_max_position_embeddings" in scaling.keys() & kept.keys():
+            kept["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
+        # The older spelling, which every release of transformers and vLLM reads.
+        kept["rope_theta"] = parameters.pop("rope_theta")
+        if "partial_rotary_factor" in parameters:
+            kept["partial_rotary_factor"] = parameters.pop("partial_rotary_factor")
+        return kept | {"rope_scaling": parameters or None}
 
+    def split_axis(self, config: Config, name: str, shape: tuple[int, ...]) -> int | None:
+        """For files that each hold one rank: the axis that a tensor is cut along, if it is."""
+        raise NotImplementedError
 
-def fused(
-    module: str, widths: Mapping[str, int], repeats: int = 1, **how: bool
-) -> dict[str, Origin]:
-    """Modules stored as one, whose rows are `repeats` runs of each one's `widths` rows in turn."""
-    period, start, origins = sum(widths.values()), 0, {}
-    for name, width in widths.items():
-        rows = Rows(period * repeats, start, (repeats, width), (period, 1))
-        origins[name] = Origin(module, rows, **how)
-        start += width
-    return origins
+    def equivalent(self, spec: ModelSpec, length: int) -> tuple["Family", Config] | None:
+        """If transformers has no class for this family: another that stands for it at a length."""
+        return None
 
+    def exported(self, config: Config, spec: ModelSpec) -> tuple["Family", Config]:
+        """The family and the config that an export is written in."""
+        if self.equivalent(spec, spec.context):
+            return self, config
+        return self, {key: value for key, value in config.items() if key != "auto_map"}
 
-def qkv_widths(spec: ModelSpec, repeats: int = 1) -> dict[str, int]:
-    kv = spec.kv_heads * spec.head_dim // repeats
-    return {"q": spec.heads * spec.head_dim // repeats, "k": kv, "v": kv}
-
-
-@dataclass(frozen=True)
-class _RopeKeys:
-    rope_theta: float = 10000.0
-    rope_scaling: dict[str, Any] | None = None
-    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
-    original_max_position_embeddings: int | None = None
-
-
-_Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
-
-
-@dataclass(frozen=True)
-class _RopeBounds:
-    """Far from any real model's values, and short of those where the frequencies overflow."""
-
-    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e18)]
-    original_max_position_embeddings: Annotated[int, msgspec.Meta(ge=2, le=1 << 24)]
-    factor: _Factor = 1.0
-    beta_fast: _Factor = 1.0
-    beta_slow: _Factor = 1.0
-    short_factor: tuple[_Factor, ...] = ()
-    long_factor: tuple[_Factor, ...] = ()
-
-
-@dataclass(frozen=True)
-class _YarnKeys:
-    mscale: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
-    mscale_all_dim: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
-
-
-def read_rope(config: Config, head_dim: int, context: int) -> Rope:
-    keys = read_config(config, _RopeKeys)
-    given = {key: value for key, value in (keys.rope_scaling or {}).items() if value is not None}
-    kind = given.get("rope_type", given.get("type", "default"))
-    kind = "longrope" if kind == "su" else kind
-    if kind not in get_args(RopeType):
-        advice = suggestion(str(kind), get_args(RopeType))
-        raise ShardwrightError(f"The rope type {kind!r} is not supported. {advice}")
-    if "factor" not in given and kind in ("linear", "dynamic", "llama3"):
-        raise ShardwrightError(f"Rope scaling of type '{kind}' needs a `factor`.")
-    if "factor" in given and kind == "default":
-        raise ShardwrightError("rope_scaling has a `factor` but no `rope_type`, such as linear.")
-    trained = keys.original_max_position_embeddings or given.get("original_max_position_embeddings")
-    fields = given | {
-        "dim": int(head_dim * keys.partial_rotary_factor),
-        "rope_type": kind,
-        "rope_theta": keys.rope_theta,
-        "original_max_position_embeddings": context if kind == "dynamic" else trained or context,
-    }
-    read_config(fields, _RopeBounds)
-    rope = read_config(fields, Rope)
-    if kind in ("yarn", "longrope"):
-        fields.setdefault("factor", context / rope.original_max_position_embeddings)
-        fields.setdefault("attention_factor", _attention_factor(read_config(fields, Rope), given))
-    if kind == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {rope.dim // 2}:
-        raise ShardwrightError(f"longrope needs {rope.dim // 2} short and as many long factors.")
-    return read_config(fields, Rope)
-
-
-def _attention_factor(rope: Rope, given: Config) -> float:
-    growth = math.log(max(rope.factor, 1.0))
-    if rope.rope_type == "longrope":
-        return math.sqrt(1 + growth / math.log(rope.original_max_position_embeddings))
-    yarn = read_config(given, _YarnKeys)
-    if yarn.mscale and yarn.mscale_all_dim:
-        return (1 + 0.1 * yarn.mscale * growth) / (1 + 0.1 * yarn.mscale_all_dim * growth)
-    return 1 + 0.1 * growth
+    def origin_of(self, tensor: TensorSpec, config: Config, spec: ModelSpec) -> Origin:
+        """With the tensor's layer in the module's name."""
+        origin = self.origins(config, spec.layers[tensor.layer or 0])[tensor.module]
+        if isinstance(origin, str):
+            origin = Origin(origin)
+        return replace(origin, module=origin.module.format(tensor.layer, tensor.expert))

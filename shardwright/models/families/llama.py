@@ -1,19 +1,22 @@
-"""Llama 1 to 3, Code Llama and Mistral, whose config keys and names several families borrow."""
+"""Llama 1 to 3 and Code Llama, whose config keys and tensor names several families build on."""
 
-import math
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from shardwright.models.families.family import (
-    Config,
-    Family,
-    Origin,
-    activation,
-    read_config,
-    read_rope,
-)
-from shardwright.models.spec import Count, ModelSpec, Size
+from shardwright.models.attention import Attention
+from shardwright.models.families.family import Family
+from shardwright.models.families.keys import Config, activation, read_config
+from shardwright.models.families.rope_config import TYPE_KEYS, read_rope, rope_parameters
+from shardwright.models.layer import LayerSpec
+from shardwright.models.mlp import Mlp
+from shardwright.models.norms import NormSpec
+from shardwright.models.origins import Origins
+from shardwright.models.rope import Rope
+from shardwright.models.sizes import Count, Size
+from shardwright.models.spec import ModelSpec
 
-NAMES: dict[str, Origin | str] = {
+NAMES = {
     "tokens": "embed_tokens",
     "attention_norm": "layers.{}.input_layernorm",
     "q": "layers.{}.self_attn.q_proj",
@@ -30,103 +33,121 @@ NAMES: dict[str, Origin | str] = {
     "logits": "lm_head",
 }
 
-_ROPE_KEYS = {
-    "linear": ("factor",),
-    "dynamic": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate"),
-    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
-}
-
 
 @dataclass(frozen=True)
-class _Keys:
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    vocab_size: Size
+class CommonKeys:
+    """What Llama's relatives all read. Each overrides the defaults that differ in its class."""
+
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11008
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
     num_key_value_heads: Count | None = None
     head_dim: Size | None = None
     max_position_embeddings: Size = 2048
     rms_norm_eps: float = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec("rms", self.rms_norm_eps)
+
+    def rope(self, config: Config) -> Rope:
+        return read_rope(rope_parameters(config), self.head_size, self.max_position_embeddings)
+
+    def attention(self, **features: Any) -> Attention:
+        return Attention(
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=self.head_size,
+            **features,
+        )
+
+    def mlp(self, bias: bool = False) -> Mlp:
+        function = activation("hidden_act", self.hidden_act)
+        return Mlp(width=self.intermediate_size, activation=function, gated=True, bias=bias)
+
+    def model(
+        self,
+        config: Config,
+        rope: Rope | None,
+        windows: Sequence[int] = (),
+        mlp_bias: bool = False,
+        **attention: Any,
+    ) -> ModelSpec:
+        """A model whose layers differ at most in their `windows`."""
+        layers = tuple(
+            LayerSpec(
+                mixer=self.attention(rope=rope, window=window, **attention),
+                feed_forward=self.mlp(mlp_bias),
+                norm=self.norm,
+            )
+            for window in windows or [0] * self.num_hidden_layers
+        )
+        return ModelSpec(
+            family=config["model_type"],
+            hidden=self.hidden_size,
+            vocab=self.vocab_size,
+            context=self.max_position_embeddings,
+            rope=rope,
+            layers=layers,
+            final_norm=self.norm,
+            tied=self.tie_word_embeddings,
+        )
+
+
+@dataclass(frozen=True)
+class _Keys(CommonKeys):
     attention_bias: bool = False
     mlp_bias: bool = False
 
 
-@dataclass(frozen=True)
-class _WindowKeys:
-    sliding_window: Size | None = None
+class Llama(Family):
+    title = "Llama"
+    model_types = ("llama",)
+    keys = _Keys
+
+    def spec(self, config: Config) -> ModelSpec:
+        keys = read_config(config, _Keys)
+        bias = keys.attention_bias
+        rope = keys.rope(config)
+        return keys.model(config, rope, mlp_bias=keys.mlp_bias, qkv_bias=bias, out_bias=bias)
+
+    def origins(self, config: Config, layer: LayerSpec) -> Origins:
+        return NAMES
 
 
-def llama_spec(config: Config) -> ModelSpec:
-    keys = read_config(config, _Keys)
-    head_dim = keys.head_dim or keys.hidden_size // keys.num_attention_heads
-    return ModelSpec(
-        family=config["model_type"],
-        layers=keys.num_hidden_layers,
-        hidden=keys.hidden_size,
-        heads=keys.num_attention_heads,
-        kv_heads=keys.num_key_value_heads or keys.num_attention_heads,
-        head_dim=head_dim,
-        mlp_width=keys.intermediate_size,
-        vocab=keys.vocab_size,
-        context=keys.max_position_embeddings,
-        norm_eps=keys.rms_norm_eps,
-        activation=activation(keys.hidden_act),
-        tied=keys.tie_word_embeddings,
-        rope=read_rope(config, head_dim, keys.max_position_embeddings),
-        qkv_bias=keys.attention_bias,
-        out_bias=keys.attention_bias,
-        mlp_bias=keys.mlp_bias,
-    )
-
-
-def sliding_window(config: Config) -> int:
-    return read_config(config, _WindowKeys).sliding_window or 0
-
-
-def windowed_spec(config: Config) -> ModelSpec:
-    spec, window = llama_spec(config), sliding_window(config)
-    return replace(spec, windows=(window,) * spec.layers if window else ())
-
-
-def _mistral_spec(config: Config) -> ModelSpec:
-    return windowed_spec({"sliding_window": 4096, "num_key_value_heads": 8} | config)
-
-
-def config_of(spec: ModelSpec, length: int) -> Config:
-    """The Llama with these shapes and, for sequences of `length` tokens, this rope."""
+def config_of(spec: ModelSpec) -> Config:
+    """The config of the Llama with a model's shapes and rope."""
+    attention, mlp = spec.layers[0].mixer, spec.layers[0].feed_forward
     config = {
         "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
         "hidden_size": spec.hidden,
-        "intermediate_size": spec.mlp_width,
-        "num_hidden_layers": spec.layers,
-        "num_attention_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
-        "head_dim": spec.head_dim,
+        "intermediate_size": mlp.width,
+        "hidden_act": {"gelu_tanh": "gelu_pytorch_tanh"}.get(mlp.activation, mlp.activation),
+        "num_hidden_layers": len(spec.layers),
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
         "vocab_size": spec.vocab,
-        "rms_norm_eps": spec.norm_eps,
+        "rms_norm_eps": spec.final_norm.eps,
         "max_position_embeddings": spec.context,
     }
-    if (rope := spec.rope) is None:
-        return config
-    fields, trained = asdict(rope), rope.original_max_position_embeddings
-    parameters = {
-        key: fields[key] for key in ("rope_type", "rope_theta", *_ROPE_KEYS.get(rope.rope_type, ()))
-    }
+    if spec.rope:
+        config["rope_parameters"] = _rope_parameters(spec.rope)
+    return config
+
+
+def _rope_parameters(rope: Rope) -> Config:
+    names = ["rope_type", "rope_theta", *TYPE_KEYS[rope.rope_type]]
     if rope.rope_type in ("llama3", "yarn", "longrope"):
-        parameters["original_max_position_embeddings"] = trained
-    if rope.rope_type == "qwen_ntk":
-        alpha = max(2 ** math.ceil(math.log2(length / trained) + 1) - 1, 1)
-        parameters = {
-            "rope_type": "default",
-            "rope_theta": rope.rope_theta * alpha ** (rope.dim / (rope.dim - 2)),
-        }
-    return config | {"rope_parameters": parameters}
-
-
-LLAMA = Family("Llama", ("llama",), llama_spec, lambda spec, config: NAMES)
-MISTRAL = Family("Mistral", ("mistral",), _mistral_spec, LLAMA.origins)
+        names.append("original_max_position_embeddings")
+    fields = asdict(rope)
+    return {name: fields[name] for name in names}

@@ -1,4 +1,4 @@
-"""A transformers Llama that stands for a family with no class: Meta's files, Baichuan, Qwen 1."""
+"""What transformers' Llama needs to stand for a family with no class, in validation."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from shardwright.models.spec import ModelSpec
 
 
 def description(spec: ModelSpec) -> str:
-    added = " with ALiBi in place of rope" if spec.alibi else ""
+    added = " with ALiBi in place of rope" if spec.layers[0].mixer.alibi else ""
     added += " with log-n scaling" if spec.rope and spec.rope.logn else ""
     return f"{added}, as the equivalent of {spec.family}"
 
@@ -28,11 +28,14 @@ def adapt(model: Any, spec: ModelSpec, length: int, device: torch.device) -> dic
 
         for layer in model.model.layers:
             layer.self_attn.q_proj.register_forward_hook(grow)
-    if not spec.alibi:
+    attention = spec.layers[0].mixer
+    if not attention.alibi:
         return {}
     from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
-    biases = build_alibi_tensor(torch.ones(1, length, device=device), spec.heads, torch.float32)
+    biases = build_alibi_tensor(
+        torch.ones(1, length, device=device), attention.heads, torch.float32
+    )
     mask = biases.where(positions[:, None] >= positions, -torch.inf)[None]
     # At position zero rope turns nothing.
     return {"attention_mask": mask, "position_ids": torch.zeros_like(positions)[None]}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_STRIP = 144  # the fewest rows of the Hessian at a time. Only its upper half is worked out
+_STRIP = 144  # the Hessian is symmetric, so only its upper half is summed, in strips of rows
 
 
 class Magnitudes:

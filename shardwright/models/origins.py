@@ -1,0 +1,48 @@
+"""Where a checkpoint keeps a canonical module, and in which arrangement."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardwright.models.attention import Attention
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows picked from a stored tensor of `total` rows, as a strided view of their numbers."""
+
+    total: int
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    module: str
+    """The checkpoint's name for the module, less any `model.` prefix. {} is the layer."""
+    rows: Rows | None = None
+    transposed: bool = False
+    """It is stored as [inputs, outputs]."""
+    norm_head: bool = False
+    """Each row is used divided by its length."""
+
+
+Origins = Mapping[str, Origin | str]
+"""By canonical module. A plain name stands for a module that is stored as it is."""
+
+
+def fused(
+    module: str, widths: Mapping[str, int], repeats: int = 1, transposed: bool = False
+) -> dict[str, Origin]:
+    """Modules stored as one, whose rows are `repeats` runs of each one's `widths` rows in turn."""
+    period, start, origins = sum(widths.values()), 0, {}
+    for name, width in widths.items():
+        rows = Rows(period * repeats, start, (repeats, width), (period, 1))
+        origins[name] = Origin(module, rows, transposed)
+        start += width
+    return origins
+
+
+def qkv_widths(attention: Attention, repeats: int = 1) -> dict[str, int]:
+    kv = attention.kv_heads * attention.head_dim // repeats
+    return {"q": attention.heads * attention.head_dim // repeats, "k": kv, "v": kv}
