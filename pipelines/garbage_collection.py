@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -55,10 +55,11 @@ class StoreItem:
         return sum(status.st_size for status in self.contents.values())
 
 
-def scan(store: Path, cache_writer: str) -> list[StoreItem]:
-    """Everything of ours in a store. The stage `cache_writer` resumes from the shared caches."""
-    folders = [path for path in _named(store, rf"{_KEY}(\.draft)?") if path.is_dir()]
-    items = [item for item in map(_read_folder, folders) if item]
+def scan(store: Path, caches: Mapping[str, str]) -> list[StoreItem]:
+    """Everything of ours in a store. `caches` has the stage that fills each shared cache."""
+    stages = sorted(store.glob("*"))
+    paths = (path for stage in stages for path in _in_folder(stage, rf"{_KEY}(\.draft)?"))
+    items = [item for item in map(_read_folder, filter(Path.is_dir, paths)) if item]
     for item in _behind_outputs(items):
         if item.state in ("unused", "stale"):
             item.state = "published"
@@ -68,14 +69,15 @@ def scan(store: Path, cache_writer: str) -> list[StoreItem]:
             item.state = "running"
         elif item.state in ("unused", "stale") and item.directory in pinned:
             item.state = "unfinished"
-    writers = {
-        item.state for item in items if item.kind == "staging" and item.stage == cache_writer
-    }
-    state: State = "running" if "running" in writers else "unfinished" if writers else "unused"
-    for path in _named(store / SHARED, rf"{_KEY}\.(?!lock$)\w+"):
-        with contextlib.suppress(FileNotFoundError):
-            if path.is_file():
-                items.append(StoreItem("cache", path, {path.name: path.stat()}, state))
+    for cache, stage in caches.items():
+        attempts = {item.state for item in items if item.kind == "staging" and item.stage == stage}
+        state: State = "unused"
+        if attempts:
+            state = "running" if "running" in attempts else "unfinished"
+        for path in _in_folder(store / SHARED / cache, rf"{_KEY}\.(?!lock$)\w+"):
+            with contextlib.suppress(FileNotFoundError):
+                if path.is_file():
+                    items.append(StoreItem("cache", path, {path.name: path.stat()}, state))
     return items
 
 
@@ -128,22 +130,22 @@ def freed_bytes(removed: Sequence[StoreItem]) -> int:
     return sum(last.values())
 
 
-def clear_leftovers(store: Path) -> None:
+def clear_leftovers(store: Path, caches: Iterable[str]) -> None:
     """Delete the lock files of dead runs, and the pins of what is gone."""
-    for root in (store, store / SHARED):
-        for path in _named(root, rf"{_KEY}\.(lock|use|gate|census)"):
+    for folder in (*store.glob("*"), *(store / SHARED / cache for cache in caches)):
+        for path in _in_folder(folder, rf"{_KEY}\.(lock|use|gate|census)"):
             with contextlib.suppress(FileNotFoundError):
                 if path.is_file() and not path.stat().st_size:
                     locks.clear(path)
     Pins.drop_dangling(store)
 
 
-def _named(root: Path, pattern: str) -> Iterator[Path]:
-    """The paths ROOT/FOLDER/NAME whose name fits. Links are never followed."""
-    for folder in sorted(root.glob("*")):
-        if folder.is_dir() and not folder.is_symlink() and os.access(folder, os.R_OK | os.X_OK):
-            paths = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
-            yield from (path for path in paths if not path.is_symlink())
+def _in_folder(folder: Path, pattern: str) -> list[Path]:
+    """The paths whose name fits. Links are never followed."""
+    if not folder.is_dir() or folder.is_symlink() or not os.access(folder, os.R_OK | os.X_OK):
+        return []
+    paths = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
+    return [path for path in paths if not path.is_symlink()]
 
 
 def _locks(item: StoreItem) -> tuple[Path, ...]:

@@ -19,11 +19,11 @@ LOCKS = ".hosts"
 @dataclass(frozen=True)
 class Host:
     name: str
-    """As the launcher knows it."""
+    """The launcher's name for it."""
     node: str
-    """As it knows itself."""
+    """Its own hostname."""
     memory: int
-    """What the stage may use there."""
+    """The bytes that the stage may use there."""
     cores: int
     slots: int | None = None
 
@@ -33,7 +33,7 @@ def this_host(memory: int) -> Host:
 
 
 def place(hosts: Sequence[Host], ranks: int, survey: Survey) -> dict[Host, int]:
-    """How many processes each host gets: `ranks` in all at most, dealt round, within its means."""
+    """How many processes each host gets: at most `ranks`, round-robin, within its limits."""
     room = {host: _room(host, ranks, survey) for host in hosts}
     dealt = [host for turn in range(ranks) for host in hosts if turn < room[host]][:ranks]
     if not dealt:
@@ -51,8 +51,9 @@ def turn(store: Path, hosts: Iterable[Host], stage: str, alone: bool) -> Iterato
     reason = "the other stages" if alone else "a timed stage"
     with ExitStack() as turns:
         for node in sorted({host.node for host in hosts}):  # one order, so no two runs deadlock
-            lock, waiting = lock_of(store, node), f"{stage}: waiting for {reason} on {node}"
-            # Whoever waits holds the gate, so that new stages cannot keep a timed one out.
+            lock = lock_of(store, node)
+            waiting = f"{stage}: waiting for {reason} on {node}"
+            # A turnstile: whoever waits holds it, so that new stages cannot starve a timed one.
             with locks.held(lock.with_suffix(".gate"), waiting):
                 turns.enter_context(locks.held(lock, waiting, shared=not alone))
         yield

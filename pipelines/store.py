@@ -115,17 +115,17 @@ class ArtifactDir:
         inputs: dict[str, str],
         imports: dict[str, str],
     ) -> Artifact:
-        draft = self.staging
-        manifest = ArtifactManifest(1, draft.finished_files(), metrics, watched, inputs, imports)
-        files.write_manifest(draft.files / MANIFEST, manifest)
-        for folder in {(draft.files / name).parent for name in [*manifest.files, MANIFEST]}:
+        staging = self.staging
+        manifest = ArtifactManifest(1, staging.finished_files(), metrics, watched, inputs, imports)
+        files.write_manifest(staging.files / MANIFEST, manifest)
+        for folder in {(staging.files / name).parent for name in [*manifest.files, MANIFEST]}:
             files.flush(folder)
-        renaming.replace_folder(draft.files, self.path, aside=draft.scratch / "replaced")
-        shutil.rmtree(draft.path)
+        renaming.replace_folder(staging.files, self.path, aside=staging.scratch / "replaced")
+        shutil.rmtree(staging.path)
         return Artifact(self.path, manifest)
 
     def tidy(self) -> None:
-        """Beside a finished artifact, clear the lock and the draft of a run that was killed."""
+        """Beside a finished artifact, clear the lock and the staging folder of a killed run."""
         if self.maker.exists() or self.staging.path.exists():
             with locks.attempt(self.maker) as abandoned:
                 if abandoned:
@@ -199,5 +199,5 @@ def explaining_permissions(store: Path) -> Iterator[None]:
 
 
 def locked(path: Path, what: str) -> AbstractContextManager[None]:
-    """Hold a name in the store."""
+    """Hold the exclusive lock on a path in the store."""
     return locks.held(path.with_suffix(".lock"), f"{what}: waiting for another run")

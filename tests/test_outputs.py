@@ -48,6 +48,7 @@ def test_an_output_never_touches_an_input(shop, llama, monkeypatch):
     shop.build(*EXPORT, "output=m")
     artifact = shop.build("store=other").stages["shard"].artifact
     Path("alias").symlink_to("m")
+    Path("loop").symlink_to("loop")
     Path("links").mkdir()
     for path in Path("m").iterdir():
         Path("links", path.name).symlink_to(path.absolute())
@@ -63,6 +64,7 @@ def test_an_output_never_touches_an_input(shop, llama, monkeypatch):
         ("pipeline.stages.export.files=[m/config.json] output=m", "a file of the stage export"),
         ("output=m/inner", "lies in an engine, an export or an artifact"),
         (f"output={artifact}/inner", "lies in an engine, an export or an artifact"),
+        ("output=loop", "Too many levels of symbolic links"),
         ("output=store/mine", "lies in the store"),
         ("output=new store=new/store", "holds the store"),
         ("output=hub/models--a--b", "lies in the Hub's cache"),

@@ -7,6 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 from harness import weights_of
@@ -15,6 +16,7 @@ from shardwright import ShardwrightError
 from shardwright.cli import replay, report, rerun, run
 from shardwright.reporting import runs
 from shardwright.reporting.record import ModelRevision
+from shardwright.system.seeds import SEEDS
 
 BUILD = ["model.source=model", "until=build", "store=store", "launcher=serial", "output=engine"]
 SECRET = 'hf_not"a_real_token_0123'
@@ -65,9 +67,19 @@ def test_the_record(cli, shop):
     assert record.hardware["host"] == os.uname().nodename
     for name in ("torch", "hydra-core", "shardwright"):
         assert record.packages[name] == metadata.version(name)
-    assert "validate" in record.seeds
     in_the_engine = {f"shard/{name}": digest for name, digest in weights_of("engine").items()}
     assert record.weights.items() >= in_the_engine.items() > {}.items()
+
+
+def test_the_recorded_seeds_are_those_that_the_stages_draw_with(shop, monkeypatch):
+    tiny.save("llama", shop.folder / "model")  # with no tokenizer, validate draws its tokens
+    for stage, seed in (("validate", 11), ("benchmark", 12)):
+        monkeypatch.setitem(SEEDS, stage, seed)
+    drawn, default_rng = set(), np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed: drawn.add(seed) or default_rng(seed))
+    small = ["validate.window=16", "benchmark.batch_sizes=[1]", "benchmark.lengths=[[2,2]]"]
+    seeds = shop.build("until=null", *small).seeds
+    assert drawn == {seeds["validate"], seeds["benchmark"]} == {11, 12}
 
 
 def test_a_rerun_from_an_empty_store_and_another_folder(cli, shop, monkeypatch):

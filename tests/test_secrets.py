@@ -71,6 +71,7 @@ def test_ordinary_settings_are_not_taken_for_secrets(shop):
         "columns": ["password", "username"],
         "credentials": "credentials.json",
         "secret_name": "production",
+        "model": "owner/sk-llama-3-8b-instruct-int4",
         "commit": "a1" * 20,
         "url": "https://me:${oc.env:HOME}@example.com:8000",
         "api_key": "${oc.env:UNSET,null}",

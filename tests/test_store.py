@@ -64,7 +64,7 @@ def test_prune_touches_nothing_of_others(shop, llama, store):
     shard = shop.build("until=shard").stages["shard"].artifact
     theirs = [shard / "notes.txt", Path("store/notes.txt"), Path("store/shard/notes.txt")]
     theirs += [Path(f"store/other/{KEY}{rest}") for rest in ("/data", ".draft/data", ".lock")]
-    theirs += [Path(f"outside/{KEY}/artifact.json")]
+    theirs += [Path(f"store/shared/photos/{KEY}.jpg"), Path(f"outside/{KEY}/artifact.json")]
     for path in theirs:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("theirs")

@@ -30,7 +30,7 @@ def shortages(
     download = stage_bytes.get("download", 0)
     in_store = max(0, sum(stage_bytes.values()) - download - staged_bytes)
     needs = [
-        _Need(store, in_store, "run `shardwright store prune`, move the store, or quantize"),
+        _Need(store, in_store, "move the store to a larger disk"),
         _Need(hub_cache(), download, "move the Hub's cache and set HF_HOME"),
     ]
     if output:

@@ -42,6 +42,8 @@ class Output:
 
     def check(self, recipe: Recipe, run_folder: Path, more_inputs: Iterable[Path]) -> None:
         """Refuse an output that would harm an input, another output or a user's file."""
+        with contextlib.suppress(FileNotFoundError):
+            self.path.stat()  # names a loop of links, or a file in place of a folder
         inputs = dict.fromkeys(more_inputs, "an input of this command") | _inputs(recipe)
         folders = {run_folder: "the run's folder", Path.cwd(): "the working folder"}
         for path, what in (inputs | folders).items():

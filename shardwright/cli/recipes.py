@@ -200,12 +200,13 @@ def _advice_for(word: str) -> str:
 def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
     """The base config goes first. A group is chosen as `quantize: int8`, or in `defaults`."""
     chosen = {group: recipe.pop(group) for group in _GROUPS if isinstance(recipe.get(group), str)}
-    entries, foreign = recipe.pop("defaults", None) or [], []
+    entries = recipe.pop("defaults", None) or []
+    hydra_choices = []
     for entry in entries if isinstance(entries, list) else [entries]:
         for key, option in entry.items() if isinstance(entry, dict) else ():
             group = str(key).removeprefix("override ").strip("/ ")
             if group.startswith("hydra/"):
-                foreign.append({f"override {group}": option})
+                hydra_choices.append({f"override {group}": option})
             elif group in _GROUPS:
                 chosen.setdefault(group, option)
             else:
@@ -226,7 +227,7 @@ def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
             if (names := ", ".join(sections()[key])) and not isinstance(value, dict):
                 raise ShardwrightError(f"In a recipe, '{key}' holds further keys: {names}.")
     overrides = [{f"override {group}": option} for group, option in chosen.items()]
-    return {"defaults": ["config", "_self_", *overrides, *foreign], **recipe}
+    return {"defaults": ["config", "_self_", *overrides, *hydra_choices], **recipe}
 
 
 def _override(word: str, sweeping: bool) -> str:

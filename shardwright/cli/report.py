@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
     for form, path in targets.items():
         if path:
             _write(form, comparison, path)
-    return int(len(readable) < len(folders))
+    return 1 if len(readable) < len(folders) else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,7 +80,8 @@ def _read(folder: Path) -> runs.Run | None:
 
 
 def _write(form: ModuleType, comparison: Comparison, path: Path) -> None:
-    data, signature = form.render(comparison).encode(errors="replace"), form.SIGNATURE.encode()
+    data = form.render(comparison).encode(errors="replace")
+    signature = form.SIGNATURE.encode()
     if path == _STDOUT:
         sys.stdout.buffer.write(data)
         return

@@ -16,7 +16,8 @@ from shardwright.system.errors import ShardwrightError
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse_intermixed_args(arguments)
-    old, words = _read(options.folder), options.settings
+    old = _read(options.folder)
+    words = options.settings
     for word in words:
         if "=" not in word and not word.startswith("~"):
             raise ShardwrightError(f"After the run's folder come KEY=VALUE settings, not '{word}'.")
@@ -31,7 +32,7 @@ def main(arguments: list[str]) -> int:
     (new,) = run.launch([], replace(invocation, search=search), words)
     verdict = differences.weights(old, new)
     summary.print_rerun(old, new, verdict)
-    return int(new.status != "ok" or verdict.identical is False)
+    return 1 if new.status != "ok" or verdict.identical is False else 0
 
 
 def _parser() -> argparse.ArgumentParser:

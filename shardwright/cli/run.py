@@ -64,7 +64,7 @@ def launch(flags: list[str], invocation: recipes.Invocation, words: list[str]) -
         summary.print_run(record, folder)
 
     sys.argv[1:] = [*flags, *invocation.overrides, Sweep.OVERRIDE]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we word them
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, for us to reword
     try:
         with sweeps.launcher_errors(), recipes.hydra_errors():
             job()
@@ -95,7 +95,8 @@ def _origin(invocation: recipes.Invocation, sweep: str) -> Origin:
 
 def _split_flags(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Hydra wants its flags before the overrides, and users put them anywhere."""
-    flags, words, rest = [], [], iter(arguments)
+    flags, words = [], []
+    rest = iter(arguments)
     for word in rest:
         if word in _HYDRA_FLAGS:
             flags += [word, *(next(rest, "") for _ in range(_HYDRA_FLAGS[word]))]

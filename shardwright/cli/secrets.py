@@ -19,7 +19,7 @@ _SAVED_RESOLVED = ("model.overrides", "model.rope_scaling", "hydra.launcher", "h
 """Values under these keys end up in the engine, in Slurm's job script or in hydra.yaml."""
 _PUBLIC_KEYS = (*PATH_KEYS, "model.revision")
 """Merely coming from the environment does not make one of these a secret."""
-_MIN_LENGTH = 8  # a shorter value of some variable may be an ordinary word
+_MIN_LENGTH = 12  # a shorter value of some variable may be an ordinary word
 
 
 def refuse_written_out(settings: list[dict[str, Any]]) -> None:

@@ -17,6 +17,7 @@ from shardwright.pipelines.store import MANIFEST, explaining_permissions
 from shardwright.system import cleanup
 from shardwright.system.resources import format_size
 
+_CACHES = {"tensorrt": "build"}
 _PRUNED = {"unused", "stale", "damaged"}
 _PRUNED_WITH_ALL = _PRUNED | {"published", "unfinished"}
 
@@ -25,7 +26,7 @@ def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     store = recipes.load(options.settings).store_path
     with explaining_permissions(store):
-        items = garbage_collection.scan(store, cache_writer="build")
+        items = garbage_collection.scan(store, _CACHES)
         if options.action == "verify":
             return _verify(store, items)
         if options.action == "prune":
@@ -86,7 +87,7 @@ def _prune(store: Path, items: Sequence[StoreItem], states: set[str], dry_run: b
         for item in unfinished:
             if item.kind == "staging":
                 garbage_collection.trim(item)
-        garbage_collection.clear_leftovers(store)
+        garbage_collection.clear_leftovers(store, _CACHES)
         cleanup.sweep()
     _print(removed)
     print(

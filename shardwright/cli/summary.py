@@ -122,8 +122,6 @@ def _findings(record: BuildRecord) -> list[tuple[str, str]]:
         change = quality["perplexity"] / quality["reference_perplexity"] - 1
         lines += [("check", _CHECK.format(**quality))]
         lines += [("quality", _QUALITY.format(**quality, change=change))]
-        if record.metrics("convert").get("tokenizer") is None:
-            lines.append(("note", "No tokenizer file was found: checked on seeded token ids."))
         if "note" in quality:
             lines.append(("note", quality["note"]))
     speed = record.metrics("benchmark")

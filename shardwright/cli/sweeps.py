@@ -17,7 +17,7 @@ _EXTRAS = {"joblib": "joblib", "submitit": "slurm"}
 
 
 class Sweep(Callback):
-    """Hydra makes this, and tells it where the sweep's jobs will write."""
+    """A Hydra callback that learns the sweep's folder."""
 
     OVERRIDE = f"+hydra.callbacks.shardwright._target_={__name__}.Sweep"
     folder: ClassVar[Path | None] = None
@@ -38,7 +38,7 @@ def jobs(folder: Path, sweep: str) -> list[runs.Run]:
 
 @contextlib.contextmanager
 def launcher_errors() -> Iterator[None]:
-    """Word what a launcher of jobs raises, and the absence of one."""
+    """Turn the errors of Hydra's job launchers, or a missing one, into messages."""
     try:
         yield
     except Exception as error:

@@ -103,6 +103,11 @@ def check_replaceable(output: Path, manifest_name: str) -> None:
             f"output={output} is a mount point, which cannot be replaced in one step. Choose a "
             f"folder in it, such as {output / 'engine'}."
         )
+    if not os.access(parent := resources.existing_parent(output.resolve().parent), os.W_OK):
+        raise ShardwrightError(
+            f"output={output} is made beside its place and renamed, but {parent} cannot be "
+            "written to. Choose another folder."
+        )
     _check_unchanged(output, thorough=False)
     for name in _added(output):
         is_export = manifest_name == EXPORT_MANIFEST and _listed(output / EXPORT_MANIFEST)

@@ -262,3 +262,7 @@ class Recipe(Section, frozen=True):
     def _all_stages(self) -> dict[str, graph.Stage]:
         # Not as_dict: JSON would turn a setting of .inf into null.
         return graph.parse_stages(msgspec.to_builtins(self.pipeline.stages))
+
+
+if __name__ == "__main__":
+    print(msgspec.json.format(msgspec.json.encode(msgspec.json.schema(Recipe))).decode())

@@ -153,7 +153,7 @@ def _numbers(runs: Sequence[Run]) -> Sequence[int]:
 
 
 def _unbeaten(group: Mapping[int, tuple[float, float]]) -> list[int]:
-    """Those that no other matches in both costs and beats in one. It takes two to have a best."""
+    """The Pareto front. A group of one has none."""
     rivals = set(group.values())
     return [
         position

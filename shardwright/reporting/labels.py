@@ -13,7 +13,8 @@ _NO_EFFECT = ("force", "output", "store")
 
 def labels(records: Sequence[BuildRecord]) -> list[str]:
     """As few keys as tell the runs apart, and for each run those that its user changed besides."""
-    settings, typed = list(map(settings_of, records)), list(map(_typed, records))
+    settings = list(map(settings_of, records))
+    typed = list(map(_typed, records))
     varying = [
         key
         for key in dict.fromkeys(key for each in (*typed, *settings) for key in each)
@@ -45,9 +46,10 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
     for key, value in config.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
-        else:
-            text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-            yield f"{prefix}{key}", text
+        elif isinstance(value, str):
+            yield f"{prefix}{key}", value
+        else:  # 1800 and 1800.0 are one setting
+            yield f"{prefix}{key}", msgspec.json.encode(value).decode().removesuffix(".0")
 
 
 def _kinds(settings: Sequence[Mapping[str, str]], keys: Sequence[str]) -> int:

@@ -12,7 +12,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def render(comparison: Comparison) -> str:
-    lines, text = list(map(_line, comparison.rows)), io.StringIO()
+    lines = list(map(_line, comparison.rows))
+    text = io.StringIO()
     writer = csv.DictWriter(text, lines[0])
     writer.writeheader()
     writer.writerows({name: _cell(value) for name, value in line.items()} for line in lines)

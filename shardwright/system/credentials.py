@@ -17,7 +17,8 @@ _AMBIGUOUS_NAME = re.compile(r"(^|[_.-])(key|pass|auth|pat)$", re.IGNORECASE)
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
 _KNOWN_FORMAT = re.compile(
     r"(?<![A-Za-z0-9])("
-    r"(hf|gh[opsu]|api_org)_[A-Za-z0-9]{20,}|(sk|xox[abp]|glpat|nvapi|github_pat)[-_][\w-]{20,}"
+    r"(hf|gh[opsu]|api_org)_[A-Za-z0-9]{20,}"
+    r"|(sk|xox[abp]|glpat|nvapi|github_pat)[-_][\w-]{0,40}[A-Za-z0-9]{16}[\w-]*"
     r"|AKIA[A-Z0-9]{16}|Bearer [\w.~+/=-]{12,}|-----BEGIN [A-Z ]*PRIVATE KEY[\s\S]*"
     r")|(?<=://)[^/\s:@]*:[^/\s@]+(?=@)"  # the user and password of a URL
 )
@@ -35,12 +36,14 @@ def is_credential(name: str, value: str) -> bool:
         plausible = len(value) >= 8 and not value.startswith(("<", "["))
     else:
         plausible = bool(_AMBIGUOUS_NAME.search(name) and _RANDOM.fullmatch(value))
-    return plausible and not os.path.exists(value)  # noqa: PTH110 (Path raises on a long name)
+    return plausible and not _is_path(value)
 
 
 def find(config: object) -> Iterator[tuple[str, str]]:
     """Each credential in unresolved, JSON-like data, with its dotted key."""
     for key, name, text in leaves(config):
+        if _is_path(text):
+            continue
         text = _DEFAULT_VALUE.sub(r"\1", text)
         literal = _INTERPOLATION.sub("", text)
         if literal == text and is_credential(name, text):
@@ -63,3 +66,7 @@ def leaves(value: object, key: str = "", name: str = "") -> Iterator[tuple[str, 
             yield from leaves(item, key, previous if is_name else name)
     elif isinstance(value, str | int) and not isinstance(value, bool):
         yield key, name, str(value)
+
+
+def _is_path(text: str) -> bool:
+    return os.path.exists(text)  # noqa: PTH110 (Path.exists raises on a long name)

@@ -64,7 +64,8 @@ def outside(names: Iterable[str]) -> str | None:
 
 
 def file_digest(path: Path) -> str:
-    hasher, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 18))
+    hasher = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(1 << 18))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
             hasher.update(buffer[:count])

@@ -22,10 +22,8 @@ _QUIET_SECONDS = 1.0
 @contextmanager
 def held(path: Path, waiting: str, *, shared: bool = False) -> Iterator[None]:
     """Hold a lock. `waiting` is logged if that takes a while."""
-    mode, quiet_until = (
-        fcntl.LOCK_SH if shared else fcntl.LOCK_EX,
-        time.monotonic() + _QUIET_SECONDS,
-    )
+    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    quiet_until = time.monotonic() + _QUIET_SECONDS
     while (descriptor := _acquire(path, mode | fcntl.LOCK_NB)) is None:
         if time.monotonic() > quiet_until:
             log.warning("%s", waiting)
