@@ -67,5 +67,5 @@ def _room(host: Host, ranks: int, survey: Survey) -> int:
     limits = [ranks, host.slots, survey.most_at_once]
     if survey.rank_bytes:
         limits += [host.cores, host.memory // survey.rank_bytes]
-    least = int(host.name == LOCAL_HOST)  # the plan has checked this host, and there is no other
+    least = 1 if host.name == LOCAL_HOST else 0  # the plan has checked it, and there is no other
     return max(least, min(limit for limit in limits if limit is not None))
