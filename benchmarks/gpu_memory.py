@@ -39,8 +39,8 @@ def main(folder):
             engine.manifest.limits,
         )
         watch(worker, "_forward", peaks, "activations")
-        watch(worker._decoder, "logits", peaks, "logits")
-        watch(worker, "_sample", peaks, "sampler")
+        watch(worker._sampler, "_compute_logits", peaks, "logits")
+        watch(worker._sampler, "_kernel", peaks, "sampler")
         # Every request's prompt ends in the one step that is as large as the limits allow.
         case = Case(limits.max_batch_size, limits.max_batch_tokens // limits.max_batch_size, 4)
         measure(engine, case, np.random.default_rng(0), **SAMPLED)
@@ -49,7 +49,8 @@ def main(folder):
         planned = memory.fixed_bytes(engine.manifest, worker.layout)
         cache = engine.worker_info.pages * worker.cache_config.page_bytes(worker.layout)
         peaks["all"] = free - torch.cuda.mem_get_info()[0] - cache
-        planned["all"] = sum(planned.values())
+        peaks["at load"] = engine.worker_info.measured_bytes
+        planned["all"] = planned["at load"] = sum(planned.values())
     for name, peak in peaks.items():
         print(f"{name:12} {peak / 1e6:8.1f} MB, planned {planned[name] / peak - 1:+.1%}")
 

@@ -1,7 +1,4 @@
-"""Paged attention on a GPU: one kernel applies rope and writes the KV cache, another attends.
-
-The second is FlashAttention (Dao et al., 2022). Decodes split their keys, as in Flash-Decoding.
-"""
+"""Paged attention on a GPU: FlashAttention-2 (Dao, 2023), and Flash-Decoding's split-K."""
 
 from functools import cache as memoize
 from typing import Any, NamedTuple
@@ -13,15 +10,15 @@ from torch import Tensor
 
 from shardwright.kernels import launch, registry
 from shardwright.kernels.attention import Attention, AttentionMetadata, LayerCache, once_per_step
+from shardwright.kernels.attention_rope_triton import cache_arguments, rotate_and_store
 from shardwright.kernels.launch import Value, jit, pdl_wait
 from shardwright.kernels.operands import PAGE
-from shardwright.kernels.rowwise_triton import norm_multiplier, quantize
 from shardwright.kernels.transfer import upload
 
 _PAGE = tl.constexpr(PAGE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_GAIN = tl.constexpr(128.0)  # keeps p times an 8-bit cache's scales within float16's normal range
 _MAX_SPLITS = 64
-_HEADS_A_PROGRAM = 16
 
 
 class Tiling(NamedTuple):
@@ -34,34 +31,11 @@ class Tiling(NamedTuple):
 
 
 def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache) -> Tensor:
-    _, kv_heads, num_blocks, _, head_dim = cache.kv.shape
-    block_d = max(16, triton.next_power_of_2(head_dim))
-    queries = qkv.new_empty(len(qkv), layer.heads * head_dim)
+    queries = rotate_and_store(qkv, metadata, layer, cache)
     out = torch.empty_like(queries)
-    shared = {
-        "Queries": queries,
-        "Cache": cache.kv,
-        "Scales": cache.scales,
-        "num_blocks": num_blocks,
-        # Strides are in units of PAGE values, so that the compiler sees the addresses' alignment.
-        "head_stride": cache.kv.stride(1) // PAGE,
-        "BLOCK_STRIDE": cache.kv.stride(2) // PAGE,
-        "HEADS": layer.heads,
-        "KV_HEADS": kv_heads,
-        "HEAD_DIM": head_dim,
-        "BLOCK_D": block_d,
-        **launch.pdl_options(),
-    }
-    _rotate_and_store[len(qkv), triton.cdiv(layer.heads + 2 * kv_heads, _HEADS_A_PROGRAM)](
-        QKV=qkv,
-        SlotMapping=metadata.slot_mapping[cache.group],
-        BLOCK_H=_HEADS_A_PROGRAM,
-        **_rope_and_norms(metadata, layer),
-        **shared,
-    )
-
     block_table = metadata.block_table[cache.group]
-    shared |= {
+    shared: dict[str, Any] = cache_arguments(layer, cache) | {
+        "Queries": queries,
         "Out": out,
         "BlockTable": block_table,
         "table_width": block_table.shape[1],
@@ -72,8 +46,9 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
         "WINDOW": layer.window,
         "SOFTCAP": layer.softcap,
     }
+    kv_heads, block_d = shared["KV_HEADS"], shared["BLOCK_D"]
     group, num_decodes = layer.heads // kv_heads, metadata.num_decodes
-    decode, prefill = _tilings(block_d, qkv.dtype.itemsize, triton.next_power_of_2(group))
+    decode, prefill = _tilings(block_d, qkv.dtype.itemsize, group)
     if num_decodes:
         splits = min(_MAX_SPLITS, max(1, 2 * launch.num_sms() // (num_decodes * kv_heads)))
         partial, counters = _split_scratch(qkv.device, decode.block_m, block_d)
@@ -86,20 +61,6 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
             Tiles=tiles, Partial=None, Counters=None, **_options(prefill), **shared
         )
     return out
-
-
-def _rope_and_norms(metadata: AttentionMetadata, layer: Attention) -> dict[str, Any]:
-    cos_sin, query_scales = (None, None) if layer.rope is None else metadata.rotaries[layer.rope]
-    q_norm, k_norm = layer.q_norm, layer.k_norm
-    return {
-        "CosSin": cos_sin,
-        "QueryScales": query_scales,
-        "ROTARY_DIM": 0 if cos_sin is None else 2 * cos_sin.shape[-1],
-        "QNorm": q_norm.weight if q_norm else None,
-        "KNorm": k_norm.weight if k_norm else None,
-        "eps": q_norm.eps if q_norm else 0.0,
-        "UNIT_OFFSET": q_norm.unit_offset if q_norm else False,
-    }
 
 
 @memoize
@@ -116,9 +77,10 @@ def _tilings(block_d: int, itemsize: int, group: int) -> tuple[Tiling, Tiling]:
         decode, prefill = Tiling(16, 32), Tiling(128, 64, num_warps=8, num_stages=2)
     else:
         decode, prefill = Tiling(16, 32), Tiling(64, 32, num_stages=2)
+    rows = triton.next_power_of_2(group)
     return (
-        decode._replace(block_m=max(decode.block_m, group)),
-        prefill._replace(block_m=max(prefill.block_m, group)),
+        decode._replace(block_m=max(decode.block_m, rows)),
+        prefill._replace(block_m=max(prefill.block_m, rows)),
     )
 
 
@@ -148,55 +110,6 @@ def _split_scratch(device: torch.device, block_m: int, block_d: int) -> tuple[Te
     programs = 2 * launch.num_sms()
     partial = torch.empty(programs, block_m * (block_d + 2), dtype=torch.float32, device=device)
     return partial, torch.zeros(programs, dtype=torch.int32, device=device)
-
-
-@jit(
-    do_not_specialize=["num_blocks", "head_stride"], do_not_specialize_on_alignment=["SlotMapping"]
-)
-def _rotate_and_store(
-    QKV: Value, Queries: Value, Cache: Value, Scales: Value, SlotMapping: Value, CosSin: Value,
-    QueryScales: Value, QNorm: Value, KNorm: Value, eps: Value, num_blocks: Value,
-    head_stride: Value, BLOCK_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, UNIT_OFFSET: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """BLOCK_H of one token's q, k and v heads: the q/k norm, rope, and the write to the cache."""
-    PAIRS: tl.constexpr = ROTARY_DIM // 2
-    token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    feature = tl.arange(0, BLOCK_D)[None, :]
-    mask = (head < HEADS + 2 * KV_HEADS) & (feature < HEAD_DIM)
-    is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
-    paired = tl.where(feature < PAIRS, feature + PAIRS, feature - PAIRS)
-    source = QKV + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
-    pdl_wait(USE_PDL)
-    x = tl.load(source + feature, mask, other=0.0).to(tl.float32)
-    x_paired = tl.load(source + paired, mask, other=0.0).to(tl.float32)
-    if QNorm is not None:
-        rstd = tl.rsqrt(tl.sum(x * x, 1)[:, None] / HEAD_DIM + eps)
-        weights = tl.where(is_q, QNorm, KNorm)
-        weight = norm_multiplier(tl.load(weights + feature, mask, other=0.0), UNIT_OFFSET)
-        x = tl.where(is_v, x, x * rstd * weight)
-        x_paired *= rstd * norm_multiplier(tl.load(weights + paired, mask, other=0.0), UNIT_OFFSET)
-    if ROTARY_DIM > 0:
-        rotates = feature < ROTARY_DIM
-        angle = CosSin + token * ROTARY_DIM + feature % PAIRS
-        cos, sin = tl.load(angle, rotates, other=1.0), tl.load(angle + PAIRS, rotates, other=0.0)
-        x = tl.where(is_v, x, x * cos + x_paired * tl.where(feature < PAIRS, -sin, sin))
-    query = x
-    if QueryScales is not None:
-        query *= tl.load(QueryScales + token)
-    tl.store(Queries + (token * HEADS + head) * HEAD_DIM + feature, query, mask & is_q)
-
-    cache_head = (head - HEADS).to(tl.int64)  # the keys' heads, then the values'
-    slot = tl.load(SlotMapping + token).to(tl.int64)
-    if Scales is not None:
-        x, scale = quantize(x, tl.max(tl.abs(x), 1)[:, None], Cache)
-        is_kv = (head >= HEADS) & (head < HEADS + 2 * KV_HEADS)
-        tl.store(Scales + cache_head * num_blocks * _PAGE + slot, scale, is_kv)
-    block_at = (cache_head * head_stride + slot // _PAGE * BLOCK_STRIDE) * _PAGE
-    target = Cache + block_at + slot % _PAGE * HEAD_DIM + feature
-    tl.store(target, x.to(Cache.dtype.element_ty), mask & (head >= HEADS))
 
 
 @jit(
@@ -236,44 +149,29 @@ def _attend(
     offsets = ((row + token).to(tl.int64) * HEADS + head) * HEAD_DIM + feature
     mask = (token < count) & (feature < HEAD_DIM)
     q = tl.load(Queries + offsets, mask, other=0.0)
-    # An 8-bit cache converts to float16 several times faster than to bfloat16. GAIN keeps the
-    # scaled softmax weights within float16's normal range.
-    GAIN: tl.constexpr = 1.0 if Scales is None else 128.0
     if Scales is not None and q.dtype == tl.bfloat16:
-        q = q.to(tl.float16)
+        q = q.to(tl.float16)  # an 8-bit cache converts to it several times faster
     k_head, v_head = kv_head.to(tl.int64), (KV_HEADS + kv_head).to(tl.int64)
-    K, V = Cache + k_head * head_stride * _PAGE, Cache + v_head * head_stride * _PAGE
-    # Online softmax in base 2: m_i is a row's running maximum, and l_i its running sum.
+    kv = (Cache + k_head * head_stride * _PAGE, Cache + v_head * head_stride * _PAGE, block_table)
+    scales_at = (k_head * num_blocks * _PAGE, v_head * num_blocks * _PAGE)
+    query = (q, position + token, head * table_width * _PAGE, scale * _LOG2_E)
     m_i, l_i = tl.full([BLOCK_M], -1.0e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     start += split * split_size
-    for first in range(start, tl.minimum(start + split_size, length), BLOCK_N):
-        keys = first + tl.arange(0, BLOCK_N)
-        block = tl.load(block_table + first // _PAGE).to(tl.int64)
-        in_block = tl.arange(0, BLOCK_N) if BLOCK_N == _PAGE else keys - first // _PAGE * _PAGE
-        kv_offsets = block * (BLOCK_STRIDE * _PAGE) + (in_block[:, None] * HEAD_DIM + feature)
-        written = (keys < length)[:, None] & (feature < HEAD_DIM)
-        k = tl.load(K + kv_offsets, written, other=0.0)
-        v = tl.load(V + kv_offsets, written, other=0.0)
-        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * (scale * _LOG2_E)
-        if Scales is not None:
-            k_scales = Scales + (k_head * num_blocks + block) * _PAGE + in_block
-            scores *= tl.load(k_scales, keys < length, other=0.0)[None, :]
-        if SOFTCAP is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
-            cap = SOFTCAP * _LOG2_E
-            scores = cap - 2 * cap / (tl.exp2(tl.minimum(scores * (2 / SOFTCAP), 64.0)) + 1)
-        if Alibi is not None:
-            scores += tl.load(Alibi + head * table_width * _PAGE + keys[None, :]) * _LOG2_E
-        distance = position + token - keys[None, :]
-        visible = (distance >= 0) & (distance < WINDOW) if WINDOW > 0 else distance >= 0
-        scores = tl.where(visible, scores, float("-inf"))
-        m_new = tl.maximum(m_i, tl.max(scores, 1))
-        p, alpha = tl.exp2(scores - m_new[:, None]), tl.exp2(m_i - m_new)
-        m_i, l_i = m_new, l_i * alpha + tl.sum(p, 1)
-        if Scales is not None:
-            v_scales = Scales + (v_head * num_blocks + block) * _PAGE + in_block
-            p *= GAIN * tl.load(v_scales, keys < length, other=0.0)[None, :]
-        acc = tl.dot(p.to(q.dtype), v.to(q.dtype), acc * alpha[:, None], input_precision="ieee")
+    if Tiles is not None and WINDOW == 0:  # the keys before the diagonal need no mask
+        diagonal = position // BLOCK_N * BLOCK_N
+        m_i, l_i, acc = _online_softmax(
+            m_i, l_i, acc, query, kv, scales_at, Scales, Alibi, start, diagonal, length,
+            BLOCK_STRIDE, HEAD_DIM, WINDOW, SOFTCAP, BLOCK_N, BLOCK_D, MASKED=False,
+        )  # fmt: skip
+        stop = length
+        start = diagonal
+    else:
+        stop = tl.minimum(start + split_size, length)
+    m_i, l_i, acc = _online_softmax(
+        m_i, l_i, acc, query, kv, scales_at, Scales, Alibi, start, stop, length,
+        BLOCK_STRIDE, HEAD_DIM, WINDOW, SOFTCAP, BLOCK_N, BLOCK_D, MASKED=True,
+    )  # fmt: skip
 
     if Tiles is None:  # noqa: SIM102  (settled when the kernel is compiled)
         if splits > 1:
@@ -298,4 +196,49 @@ def _attend(
                 alpha, beta = tl.exp2(m_i - m_new), tl.exp2(m_part - m_new)
                 m_i, l_i = m_new, l_i * alpha + l_part * beta
                 acc = acc * alpha[:, None] + acc_part * beta[:, None]
-    tl.store(Out + offsets, acc / tl.maximum(l_i * GAIN, 1e-30)[:, None], mask)
+    if Scales is not None:
+        l_i *= _GAIN
+    tl.store(Out + offsets, acc / tl.maximum(l_i, 1e-30)[:, None], mask)
+
+
+@jit
+def _online_softmax(
+    m_i: Value, l_i: Value, acc: Value, query: Value, kv: Value, scales_at: Value, Scales: Value,
+    Alibi: Value, start: Value, stop: Value, length: Value, BLOCK_STRIDE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, MASKED: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Fold keys `start` to `stop` into each row's running maximum, sum and output, in base 2."""
+    q, positions, alibi_at, qk_scale = query
+    K, V, block_table = kv
+    feature = tl.arange(0, BLOCK_D)[None, :]
+    for first in range(start, stop, BLOCK_N):
+        keys = first + tl.arange(0, BLOCK_N)
+        block = tl.load(block_table + first // _PAGE).to(tl.int64)
+        in_block = tl.arange(0, BLOCK_N) if BLOCK_N == _PAGE else keys - first // _PAGE * _PAGE
+        offsets = block * (BLOCK_STRIDE * _PAGE) + (in_block[:, None] * HEAD_DIM + feature)
+        written = keys < length if MASKED else tl.full([BLOCK_N], True, tl.int1)
+        k = tl.load(K + offsets, written[:, None] & (feature < HEAD_DIM), other=0.0)
+        v = tl.load(V + offsets, written[:, None] & (feature < HEAD_DIM), other=0.0)
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+        if Scales is not None:
+            slots = block * _PAGE + in_block
+            scores *= tl.load(Scales + scales_at[0] + slots, written, other=0.0)[None, :]
+        # The true scores are `scores * factor`. Left apart, the product fuses into exp2's argument.
+        factor = qk_scale
+        if SOFTCAP is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
+            scores = 1 - 2 / (tl.exp2(tl.minimum(scores * (factor * 2 / SOFTCAP), 64.0)) + 1)
+            factor = SOFTCAP * _LOG2_E
+        if Alibi is not None:
+            scores += tl.load(Alibi + alibi_at + keys[None, :]) * (_LOG2_E / factor)
+        if MASKED:
+            distance = positions - keys[None, :]
+            visible = (distance >= 0) & (distance < WINDOW) if WINDOW > 0 else distance >= 0
+            scores = tl.where(visible, scores, float("-inf"))
+        m_new = tl.maximum(m_i, tl.max(scores, 1) * factor)
+        p, alpha = tl.exp2(scores * factor - m_new[:, None]), tl.exp2(m_i - m_new)
+        m_i, l_i = m_new, l_i * alpha + tl.sum(p, 1)
+        if Scales is not None:
+            p *= _GAIN * tl.load(Scales + scales_at[1] + slots, written, other=0.0)[None, :]
+        acc = tl.dot(p.to(q.dtype), v.to(q.dtype), acc * alpha[:, None], input_precision="ieee")
+    return m_i, l_i, acc

@@ -31,8 +31,9 @@ for kind, group in [("int8 rounds", 0), ("int4 zeros", 128), ("fp8", 0)]:
     layer = cases.random_layer(kind, group, torch.bfloat16, "cpu", **cases.FORMS["gated"])
     for tokens in (1, 5, 300):
         triton_kernels().bind(layer)(torch.ones(tokens, 384, dtype=torch.bfloat16), None)
-with contextlib.suppress(AssertionError):  # nothing runs, so the results are not right
-    attention_cases.test_attention([(1, 0), (70, 0)], torch.bfloat16, 8, 2, 128, "fp8 window")
+for size, extras in [(128, "fp8 window"), (256, "softcap norms offset")]:
+    with contextlib.suppress(AssertionError):  # nothing runs, so the results are not right
+        attention_cases.test_attention([(1, 0), (70, 0)], torch.bfloat16, 8, 2, size, extras)
 with contextlib.suppress(AssertionError):
     attention_cases.test_sampling_draws_the_same_tokens(torch.bfloat16)
 print(*sorted(compiled))

@@ -9,7 +9,9 @@ from harness import CALIBRATION, assert_matches
 
 from shardwright import Engine
 from shardwright.models.parallel import Parallel
+from shardwright.planning import memory
 from shardwright.runtime import worker
+from shardwright.runtime.cache_config import CacheConfig
 from shardwright.runtime.collectives import NcclCollectives
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -46,7 +48,7 @@ def test_the_error_is_within_twice_plain_pytorch(shop, family, method, record_pr
 def test_nccl_inside_the_graphs(shop, llama, monkeypatch):
     """NCCL refuses two ranks on one GPU, so this is one."""
     device = torch.device("cuda", 0)
-    nccl = NcclCollectives(0, Parallel(), shop.folder / "rendezvous", device)
+    nccl = NcclCollectives(0, Parallel(), shop.folder / "rendezvous @ home", device)
     monkeypatch.setattr(worker, "Collectives", lambda: nccl)
     with shop.engine(*UNTUNED) as engine:
         assert engine._replicas._executor._worker._graphs
@@ -68,3 +70,18 @@ def test_the_cache_is_sized_from_what_is_free(shop, llama, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10**9, 80 * 10**9))
     with pytest.raises(Exception, match=r"of the 1\.00 GB that is free"):
         Engine.load(folder)
+
+
+def test_the_plan_is_above_the_measurement_and_that_above_a_real_step(shop):
+    save_wide("llama", shop.folder, intermediate_size=16384, vocab_size=65536)
+    folder = shop.build(*UNTUNED, "limits.max_batch_tokens=8192").engine
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    with Engine.load(folder, max_batch_size=32) as engine:
+        info, layout = engine.worker_info, engine._replicas._executor._worker.layout
+        engine.generate([[n] * 256 for n in range(32)], max_tokens=3, top_p=0.9)
+        cache = info.pages * CacheConfig.of(engine.manifest).page_bytes(layout)
+        used = torch.cuda.memory_reserved() - before - cache
+        planned = sum(memory.fixed_bytes(engine.manifest, layout).values())
+    assert 500e6 < used <= 1.03 * info.measured_bytes
+    assert info.measured_bytes <= planned

@@ -1,6 +1,7 @@
 """Generation: batching, the paged cache, sampling, stopping and refusals."""
 
 import math
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -150,5 +151,6 @@ def test_an_engine_moves_and_its_damage_is_named(shop, llama):
         file.write(b"oops")
     with pytest.raises(ShardwrightError, match=r"layer-001\.safetensors is missing or damaged"):
         Engine.load("moved")
+    shutil.rmtree("moved")
     assert shop.build("output=moved").stages["shard"].status == "ran"
     Engine.load("moved").close()

@@ -36,7 +36,7 @@ class CacheConfig:
     def of(cls, blueprint: Blueprint) -> Self:
         limits = blueprint.limits
         ranks = [one.kv_caches() for one in rank_layouts(blueprint.spec, blueprint.parallel)]
-        groups = _choose_groups(ranks, limits.max_seq_len)
+        groups = choose_groups(ranks, limits.max_seq_len)
         return cls(groups, limits, limits.cache_dtype(blueprint.spec))
 
     @property
@@ -91,7 +91,7 @@ class CacheConfig:
         return max((pages - 1) * PAGE, self.longest_sequence(pages))
 
 
-def _choose_groups(ranks: list[dict[int, KVCacheSpec]], max_seq_len: int) -> tuple[CacheKind, ...]:
+def choose_groups(ranks: list[dict[int, KVCacheSpec]], max_seq_len: int) -> tuple[CacheKind, ...]:
     """The fewest groups that fill their blocks well, or else those that fill them best."""
     sizes = Counter[CacheKind]()
     for layers in ranks:

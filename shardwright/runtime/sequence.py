@@ -35,7 +35,8 @@ class TokenOptions:
     An int32 bitmask, as grammar libraries write it: token t is bit t % 32 of word t // 32."""
 
     def check(self, vocab: int) -> None:
-        if not 0 <= self.top_logprobs <= (most := min(vocab, _MAX_TOP_LOGPROBS)):
+        most = min(vocab, _MAX_TOP_LOGPROBS)
+        if not 0 <= self.top_logprobs <= most:
             raise ShardwrightError(
                 f"top_logprobs must be from 0 to {most}, not {self.top_logprobs}."
             )
