@@ -9,9 +9,10 @@ import torch
 from harness import assert_matches
 
 from shardwright import Engine, ShardwrightError
+from shardwright.runtime.load_options import MAX_LOGITS_TOKENS
 from shardwright.runtime.request import SamplingParams
 from shardwright.runtime.sequence import TokenOptions
-from shardwright.runtime.step import MAX_LOGITS_TOKENS, ModelOutput, SchedulerOutput
+from shardwright.runtime.step import ModelOutput, SchedulerOutput
 from shardwright.system import framing
 
 PROMPT = np.random.default_rng(0).integers(tiny.VOCAB, size=150).tolist()
