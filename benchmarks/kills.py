@@ -24,10 +24,10 @@ from measure import SHARDWRIGHT
 from shardwright.pipelines.staging import StagingDir
 
 # The last two import torch, and cost five times as much.
-ODDS = {"download": 2, "convert": 2, "quantize": 3, "shard": 5, "build": 3, "validate": 1}
-ODDS |= {"benchmark": 1}
-STAGES = list(ODDS)
-BLOWS = ("command", "child", "child", "everything", "ctrl-c")
+STAGE_WEIGHTS = {"download": 2, "convert": 2, "quantize": 3, "shard": 5, "build": 3, "validate": 1}
+STAGE_WEIGHTS |= {"benchmark": 1}
+STAGES = list(STAGE_WEIGHTS)
+KILL_MODES = ("command", "child", "child", "everything", "ctrl-c")
 CONFIG = {
     "model_type": "llama",
     "hidden_size": 512,
@@ -41,10 +41,10 @@ CONFIG = {
 SETTINGS = "quantize=int8 parallel.tp=2 device=cpu limits.max_batch_size=2 validate.window=16"
 SETTINGS += " limits.max_batch_tokens=32 limits.max_seq_len=32 benchmark.lengths=[[4,4]]"
 SETTINGS += " benchmark.batch_sizes=[1] store=store output=engine hydra.run.dir=run"
-PATIENCE = 120
+TIMEOUT_SECONDS = 120
 
 
-class Site:
+class BuildDir:
     """A folder for one build, with a temporary folder that also marks the build's processes."""
 
     def __init__(self, folder, model, last):
@@ -72,7 +72,7 @@ class Site:
             )
 
     def finish(self):
-        assert self.start().wait(10 * PATIENCE) == 0, self.console()
+        assert self.start().wait(10 * TIMEOUT_SECONDS) == 0, self.console()
         return json.loads((self.folder / "run/result.json").read_text())["stages"]
 
     def console(self):
@@ -101,7 +101,7 @@ class Site:
             if name.endswith(".safetensors")
         }
 
-    def litter(self):
+    def stray_files(self):
         patterns = ("*.draft", "*.lock", "*.use", "*.gate", "*.tmp", ".engine*")
         ours = [path for pattern in patterns for path in self.folder.rglob(pattern)]
         kept = [path for path in ours if path.parent.name != "run"]  # each run has its own folder
@@ -123,61 +123,61 @@ def prepare(folder, last):
         writer = Path(__file__).with_name("random_checkpoint.py")
         subprocess.run([sys.executable, writer, folder / "config.json", model], check=True)
     if not reference.exists():
-        with Site(folder / "reference", model, last) as site:
-            seconds = {name: stage["seconds"] for name, stage in site.finish().items()}
-            reference.write_text(json.dumps({"seconds": seconds, "weights": site.weights()}))
+        with BuildDir(folder / "reference", model, last) as build:
+            seconds = {name: stage["seconds"] for name, stage in build.finish().items()}
+            reference.write_text(json.dumps({"seconds": seconds, "weights": build.weights()}))
     return json.loads(reference.read_text())
 
 
-def strike(site, stage, delay, blow, chance):
+def interrupt(build, stage, delay, mode, rng):
     """Start the build, and hit it `delay` seconds into a stage. False if it was over by then."""
-    run = site.start()
-    while run.poll() is None and not (site.folder / "store" / stage).exists():
+    run = build.start()
+    while run.poll() is None and not (build.folder / "store" / stage).exists():
         time.sleep(0.005)
     time.sleep(delay)
     if run.poll() is not None:
-        assert run.returncode == 0, site.console()
+        assert run.returncode == 0, build.console()
         return False
     command = psutil.Process(run.pid)
     children = sorted(command.children(recursive=True), key=lambda child: child.pid)
-    if blow == "child":
-        send(chance.sample(children, min(1, len(children))), signal.SIGKILL)
-    elif blow == "ctrl-c":
+    if mode == "child":
+        send(rng.sample(children, min(1, len(children))), signal.SIGKILL)
+    elif mode == "ctrl-c":
         send([command], signal.SIGINT)
     else:
-        send([command, *(children if blow == "everything" else ())], signal.SIGKILL)
-    return run.wait(PATIENCE) != 0
+        send([command, *(children if mode == "everything" else ())], signal.SIGKILL)
+    return run.wait(TIMEOUT_SECONDS) != 0
 
 
-def check_resume(site, weights):
-    deadline = time.monotonic() + PATIENCE
-    while survivors := site.processes():
+def check_resume(build, weights):
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while survivors := build.processes():
         assert time.monotonic() < deadline, f"these outlived the run: {survivors}"
         time.sleep(0.05)
-    assert "Traceback" not in site.console(), site.console()
-    stages, written = site.finished_stages(), site.finished_files()
-    result = site.finish()
-    assert site.weights() == weights, "the weights differ"
+    assert "Traceback" not in build.console(), build.console()
+    stages, written = build.finished_stages(), build.finished_files()
+    result = build.finish()
+    assert build.weights() == weights, "the weights differ"
     assert all(result[name]["status"] == "cached" for name in stages), "a stage was repeated"
     assert written == {path: path.stat().st_mtime_ns for path in written}, "a file was repeated"
-    assert not site.litter(), site.litter()
+    assert not build.stray_files(), build.stray_files()
     return len(written)
 
 
 def trial(folder, reference, seed):
     """One kill and its resume, from a store that has the stages before the chosen one."""
-    chance, stages = random.Random(seed), list(reference["seconds"])
-    (stage,) = chance.choices(stages, [ODDS[name] for name in stages])
-    blow, last = chance.choice(BLOWS), max(stage, "build", key=STAGES.index)
-    while True:  # a blow that misses does not count
-        delay = chance.random() * (reference["seconds"][stage] + 0.05)
-        with Site(folder / "trial", folder / "model", last) as site:
+    rng, stages = random.Random(seed), list(reference["seconds"])
+    (stage,) = rng.choices(stages, [STAGE_WEIGHTS[name] for name in stages])
+    mode, last = rng.choice(KILL_MODES), max(stage, "build", key=STAGES.index)
+    while True:  # a kill that comes after the end does not count
+        delay = rng.random() * (reference["seconds"][stage] + 0.05)
+        with BuildDir(folder / "trial", folder / "model", last) as build:
             for name in STAGES[: STAGES.index(stage)]:
-                shutil.copytree(folder / "reference/store" / name, site.folder / "store" / name)
-            if strike(site, stage, delay, blow, chance):
-                hit = next((name for name in STAGES if name not in site.finished_stages()), None)
+                shutil.copytree(folder / "reference/store" / name, build.folder / "store" / name)
+            if interrupt(build, stage, delay, mode, rng):
+                hit = next((name for name in STAGES if name not in build.finished_stages()), None)
                 hit = hit if hit in STAGES[: STAGES.index(last) + 1] else "publishing"
-                return hit, blow, check_resume(site, reference["weights"])
+                return hit, mode, check_resume(build, reference["weights"])
 
 
 def main():
@@ -189,9 +189,9 @@ def main():
     folder, hits = options.folder.resolve(), Counter()
     reference = prepare(folder, options.until)
     for seed in range(*map(int, options.seeds.split(":"))):
-        stage, blow, kept = trial(folder, reference, seed)
+        stage, mode, kept = trial(folder, reference, seed)
         hits[stage] += 1
-        print(f"seed {seed:<4}{stage:<11}{blow:<11}resumed, keeping {kept} files", flush=True)
+        print(f"seed {seed:<4}{stage:<11}{mode:<11}resumed, keeping {kept} files", flush=True)
     print(f"{hits.total()} kills resumed to identical weights: {dict(hits)}")
 
 

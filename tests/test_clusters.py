@@ -16,7 +16,7 @@ from shardwright.pipelines.hosts import Host, place
 from shardwright.pipelines.launchers import read_hostfile
 
 ALLOCATION = ("salloc", "--quiet", "--nodes=2", "--ntasks-per-node=2", "--mem=700")
-WAYS = [
+LAUNCHERS = [
     pytest.param("mpich", marks=needs_namespaces),
     pytest.param("open-mpi", marks=[needs_namespaces, needs_open_mpi]),
     pytest.param("slurm", marks=[needs_namespaces, needs_slurm]),
@@ -30,7 +30,7 @@ def cluster(real, tmp_path_factory):
         yield hosts
 
 
-@pytest.fixture(params=WAYS)
+@pytest.fixture(params=LAUNCHERS)
 def spread(request, real, cluster):
     """The command line of a run on both hosts."""
     Path("hostfile").write_text("alpha:2\nbeta slots=2\n")

@@ -110,18 +110,18 @@ def engine_ranks():
 
 
 @pytest.mark.parametrize(
-    ("blow", "message"),
+    ("sent", "message"),
     [(signal.SIGKILL, "Rank [01] of the engine was killed"), (signal.SIGSTOP, "engine hangs")],
 )
-def test_an_engine_whose_rank_dies_or_hangs(real, llama, blow, message):
+def test_an_engine_whose_rank_dies_or_hangs(real, llama, sent, message):
     with Engine.load(real.build("parallel.tp=2", "launcher=serial").engine) as engine:
         ranks = [
             rank for rank in engine_ranks() if "shardwright.runtime.rank_process" in rank.cmdline()
         ]
         segments = [one.path for one in ranks[0].memory_maps() if "/dev/shm/mpich" in one.path]
         assert not any(map(os.path.exists, segments))
-        engine._replicas._executor._timeout = 1 if blow == signal.SIGSTOP else 60
-        ranks[1].send_signal(blow)
+        engine._replicas._executor._timeout = 1 if sent == signal.SIGSTOP else 60
+        ranks[1].send_signal(sent)
         with pytest.raises(ShardwrightError, match=message):
             engine.generate("a")
         assert all(is_gone(rank.pid) for rank in ranks)

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import msgspec
-import numpy as np
-from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 if TYPE_CHECKING:
     from asyncio import StreamReader
+
+    import numpy as np
 
 T = TypeVar("T")
 
@@ -116,13 +116,15 @@ def readable(channels: list[Channel[T]], timeout: float | None) -> list[Channel[
 
 
 def _encode_custom(value: object) -> object:
+    if isinstance(value, Path):
+        return os.fsencode(value)
+    import numpy as np  # only here and below: the HTTP process sends no array, and saves 12 MB
+
     if isinstance(value, np.ndarray):
         header = _array_header(value.dtype, value.shape)
         return msgspec.msgpack.Ext(_ARRAY_EXTENSION, header + value.tobytes())
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, Path):
-        return os.fsencode(value)
     raise TypeError(f"A message cannot hold a {type(value).__name__}.")
 
 
@@ -131,6 +133,8 @@ def _decode_custom(expected: type, value: Any) -> Any:
 
 
 def _decode_array(code: int, payload: memoryview) -> Any:
+    import numpy as np
+
     start = _LENGTH.size + _LENGTH.unpack_from(payload)[0]
     dtype, shape = _array_layout(bytes(payload[_LENGTH.size : start]))
     # frombuffer refuses a dtype with objects. The copy is aligned and writable, as torch needs.
@@ -138,7 +142,9 @@ def _decode_array(code: int, payload: memoryview) -> Any:
 
 
 @lru_cache(1024)
-def _array_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def _array_header(dtype: "np.dtype[Any]", shape: tuple[int, ...]) -> bytes:
+    from numpy.lib.format import dtype_to_descr
+
     if dtype.hasobject:
         raise TypeError("A message cannot hold an array of Python objects.")
     header = repr((dtype_to_descr(dtype), shape)).encode()
@@ -146,7 +152,9 @@ def _array_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 
 
 @lru_cache(1024)
-def _array_layout(header: bytes) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _array_layout(header: bytes) -> tuple["np.dtype[Any]", tuple[int, ...]]:
+    from numpy.lib.format import descr_to_dtype
+
     description, shape = ast.literal_eval(header.decode())
     return descr_to_dtype(description), shape
 
