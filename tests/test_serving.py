@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import openai
 import psutil
@@ -119,6 +120,7 @@ def test_two_ranks_behind_the_openai_client(built):
         check_chat(server.client, built["chat"])
         check_the_key(server)
         check_bad_requests(server)
+        check_long_prompts_at_once(server)
         check_a_crowd(server, built["many"])
         family = server.family()
         ranks = [member for member in family if not member.children()]
@@ -202,6 +204,8 @@ def check_bad_requests(server):
         ({"prompt": "a", "n": 10**9}, "1024 at most"),
         ({"prompt": "a", "stop": "b" * 257}, "256 characters"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "contents": "a"}]}, "Did you mean 'content'?"),
+        ({"prompt": "long " * 200_000}, "more than 512"),
         ({"messages": [{"role": "user", "content": [image]}]}, "image_url"),
     ]
     for body, message in cases:
@@ -213,6 +217,18 @@ def check_bad_requests(server):
     assert server.ask("/v1/embeddings", {})[1]["error"]["message"].startswith("Not Found")
     unasked = {"prompt": "a", "logit_bias": {}, "best_of": 1, "user": "me", "stop": None}
     assert server.ask("/v1/completions", unasked)[0] == 200
+    large = {"prompt": "a", "max_tokens": 10**30, "seed": -(10**30), "n": 2.0, "stop": list("et ")}
+    assert server.ask("/v1/completions", large)[0] == 200
+
+
+def check_long_prompts_at_once(server):
+    """Tokenizing one of them whole would take over 100 MB."""
+    process = psutil.Process(server.process.pid)
+    before = process.memory_info().rss
+    clients = [server.send("/v1/completions", {"prompt": "long " * 200_000}) for _ in range(12)]
+    assert [client.getresponse().status for client in clients] == [400] * 12
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    assert 1024 * int(peak) - before < 80e6
 
 
 def check_a_crowd(server, expected):

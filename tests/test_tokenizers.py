@@ -13,7 +13,7 @@ import transformers
 import vocabularies
 from vocabularies import READ_BY_TRANSFORMERS, TEMPLATE, VOCAB
 
-from shardwright import ShardwrightError
+from shardwright import Engine, ShardwrightError
 from shardwright.engines.folder import read_manifest
 from shardwright.runtime.prompts import Prompts
 from shardwright.tokenization import tokenizer as tokenizer_module
@@ -202,6 +202,32 @@ def test_text_in_chunks_has_the_tokens_of_the_whole(shop, monkeypatch, form):
     assert len(chunks) > 30
     expected = transformers.AutoTokenizer.from_pretrained("model").encode(text)
     assert [token for chunk in chunks for token in chunk] == expected
+
+
+def open_format_1(name):
+    """An engine that 0.2.0 wrote. Nothing may be written to it, as it can be read-only."""
+    folder = Path(__file__).with_name("released_tokenizers") / name
+    before = {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
+    engine = Engine.load(folder, device="cpu")
+    assert {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]} == before
+    return engine, folder / "tokenizer"
+
+
+def test_an_engine_of_format_1_gets_its_added_tokens_template_and_defaults():
+    engine, files = open_format_1("sentencepiece")
+    with engine:
+        assert_same_text(engine.prompts, transformers.AutoTokenizer.from_pretrained(files))
+        assert engine.prompts.spec.end_ids == (0, 2, 401)
+        assert engine.generate("The ferry left at 1234, é").text == "!!!Mer"  # as in 0.2.0
+
+
+def test_an_engine_of_format_1_with_metas_tiktoken_file():
+    engine, _ = open_format_1("tiktoken")
+    with engine:
+        assert engine.tokenizer.encode("<|eot_id|>") == [399, 408]
+        assert engine.prompts.spec.end_ids == (400, 407, 408)
+        answer = engine.generate("The ferry left at 1234, é", temperature=0, max_tokens=5)
+    assert (answer.token_ids, answer.text) == ([99, 326, 99, 42, 119], "\ufffdur\ufffdK\ufffd")
 
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 4321\n"

@@ -115,6 +115,12 @@ def _unigram(folder):
     _llama_settings(folder)
 
 
+def _sentencepiece_of_gemma(folder):
+    sentencepiece_file(folder, add_dummy_prefix=False, user_defined_symbols=[*_MARKERS, "\n\n"])
+    settings = {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True, **_NAMES}
+    write_json(folder / "tokenizer_config.json", **settings, chat_template=TEMPLATE)
+
+
 def _tiktoken_with_settings(folder):
     size = len(tiktoken_file(folder / "tokenizer.model"))
     added = {size + n: {"content": text, "special": True} for n, text in enumerate(_MARKERS)}
@@ -137,6 +143,7 @@ READ_BY_TRANSFORMERS = {
     "sentencepiece with added_tokens.json": ("llama", _sentencepiece_with_added_tokens_file),
     "sentencepiece converted": ("mistral", _converted_sentencepiece),
     "sentencepiece unigram": ("phi3", _unigram),
+    "sentencepiece with user-defined pieces": ("llama", _sentencepiece_of_gemma),
     "tiktoken with settings": ("llama", _tiktoken_with_settings),
 }
 """Each with a family of tiny.CONFIGS, and a function that writes its files into a folder."""

@@ -48,9 +48,20 @@ class Engine:
         memory at a time.
         """
         options = LoadOptions(
-            device, cache_pages, resident, max_seq_len, max_batch_size, kv_dtype, dp
+            device=device,
+            cache_pages=cache_pages,
+            resident=resident,
+            max_seq_len=max_seq_len,
+            max_batch_size=max_batch_size,
+            kv_dtype=kv_dtype,
+            dp=dp,
         )
-        return cls(Path(path), Replicas.start(Path(path), options))
+        replicas = Replicas.start(Path(path), options)
+        try:
+            return cls(Path(path), replicas)
+        except BaseException:
+            replicas.close()
+            raise
 
     def __init__(self, folder: Path, replicas: Replicas) -> None:
         self.manifest = manifest = replicas.manifest

@@ -88,7 +88,7 @@ class Prompts:
     def _too_long(self, count: str) -> ShardwrightError:
         return ShardwrightError(
             f"The prompt has {count} tokens, and this engine holds {self.longest} with the answer. "
-            "Shorten it, or load the engine with a larger max_seq_len (--max-seq-len)."
+            "Shorten it, or load the engine with a larger --max-seq-len (max_seq_len)."
         )
 
     def _require_tokenizer(self) -> Tokenizer:

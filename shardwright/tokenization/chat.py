@@ -32,7 +32,7 @@ def render(spec: TokenizerSpec, messages: Iterable[Message], variables: Mapping[
     template = _choose_template(spec.chat_templates, variables)
     conversation = [_checked(message, template) for message in messages]
     if not conversation:
-        raise ShardwrightError("A chat needs at least one message.")
+        raise ShardwrightError("There are no messages. A chat needs at least one.")
     if reserved := sorted(_RESERVED_VARIABLES & variables.keys()):
         raise ShardwrightError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
 

@@ -54,7 +54,7 @@ def convert(
         )
     vocabulary = next((file for file in VOCABULARY_FILES if file in names), None)
     if vocabulary is None or (vocabulary == "vocab.json" and "merges.txt" not in names):
-        return Converted(None, spec, [*notes, _NO_TOKENIZER])
+        return _without_tokenizer(spec, notes)
 
     with _environment():
         from shardwright.tokenization import pretrained  # transformers takes a second to import
@@ -71,7 +71,7 @@ def convert(
             ) from None
     notes += loaded.notes
     if loaded.tokenizer is None:
-        return Converted(None, spec, [*notes, _NO_TOKENIZER])
+        return _without_tokenizer(spec, notes)
     spec = _describe(loaded.tokenizer, loaded.end_tokens, replace(spec, source=vocabulary))
     backend = loaded.tokenizer.backend_tokenizer
     backend.no_truncation()
@@ -99,6 +99,11 @@ def torch_hidden() -> Iterator[None]:
     finally:
         if modules["torch"] is None:
             del modules["torch"]
+
+
+def _without_tokenizer(spec: TokenizerSpec, notes: list[str]) -> Converted:
+    sampling = replace(spec.sampling, stop=None)  # there will be no text to find it in
+    return Converted(None, replace(spec, sampling=sampling), [*notes, _NO_TOKENIZER])
 
 
 def _describe(tokenizer: Any, end_tokens: tuple[str, ...], spec: TokenizerSpec) -> TokenizerSpec:

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer as transformers' `AutoTokenizer` loads it, with no remote code."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,11 @@ import msgspec
 import transformers
 from transformers.models.auto import tokenization_auto
 
-from shardwright.models.families.tokenizers import SENTENCEPIECE_ADDS_BOS, TIKTOKEN_FILES
+from shardwright.models.families.tokenizers import (
+    AUTO_TOKENIZER_OPTIONS,
+    SENTENCEPIECE_ADDS_BOS,
+    TIKTOKEN_FILES,
+)
 from shardwright.system import files
 from shardwright.tokenization import readers
 from shardwright.tokenization.spec import TOKENIZER_FILE
@@ -72,17 +77,20 @@ def load(folder: Path, vocabulary: str, config: dict[str, Any], name: str) -> Pr
         )
         files.write_json(path, settings | {"tokenizer_class": _GENERIC_CLASS})
         result.tokenizer = transformers.TokenizersBackend.from_pretrained(folder)
-    if vocabulary.endswith(".model") and "add_bos_token" not in settings and _omits_bos(result):
-        result.notes.append(
-            f"Prompts get no BOS token, as in transformers. If the model expects one, set "
-            f'"add_bos_token": true in {_SETTINGS}.'
-        )
+    result.notes += _surprises(result.tokenizer, vocabulary, settings)
     return result
 
 
-def _omits_bos(loaded: Pretrained) -> bool:
-    bos = loaded.tokenizer.bos_token_id
-    return bos is not None and bos not in loaded.tokenizer.encode("")
+def _surprises(tokenizer: Any, vocabulary: str, settings: dict[str, Any]) -> Iterator[str]:
+    bos = tokenizer.bos_token_id
+    unstated = vocabulary.endswith(".model") and "add_bos_token" not in settings
+    if unstated and bos is not None and bos not in tokenizer.encode(""):
+        yield (
+            "Prompts get no BOS token, as in transformers. If the model expects one, set "
+            f'"add_bos_token": true in {_SETTINGS}.'
+        )
+    if settings.get("sanitize_control_tokens"):
+        yield "sanitize_control_tokens is not applied: a special token in a message acts as one."
 
 
 def _class_named(name: str | None) -> Any:
@@ -124,7 +132,7 @@ def _auto_tokenizer(folder: Path, config: dict[str, Any], name: str) -> Any:
     else:
         model_config = transformers.PreTrainedConfig(**keys)
     model_config.name_or_path = name
-    # The tokenizer reads config.json again, to see whether `fix_mistral_regex` applies.
+    # The tokenizer reads config.json again, to see whether to correct its split pattern.
     files.write_json(path := folder / "config.json", keys | {"model_type": model_type})
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -132,7 +140,7 @@ def _auto_tokenizer(folder: Path, config: dict[str, Any], name: str) -> Any:
             config=model_config,
             trust_remote_code=False,
             local_files_only=True,
-            mistral_format=False,
+            **AUTO_TOKENIZER_OPTIONS,
         )
     finally:
         path.unlink()

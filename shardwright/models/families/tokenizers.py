@@ -60,6 +60,9 @@ TIKTOKEN_FILES = {rules.file: rules for rules in (_LLAMA3, _QWEN1)}
 SENTENCEPIECE_ADDS_BOS = {"meta-llama": True, "baichuan": False}
 """The model types whose own code calls SentencePiece, and whether it puts BOS before a prompt."""
 
+AUTO_TOKENIZER_OPTIONS = {"mistral_format": False}
+"""Or tekken.json would go to mistral-common where that is installed, which has no stored form."""
+
 VOCABULARY_FILES = (
     "tokenizer.json",
     "tekken.json",
