@@ -103,7 +103,7 @@ def test_a_second_build_leaves_nothing_of_the_first(shop, llama):
 
 
 def test_a_folder_that_is_not_ours_is_never_overwritten(shop, llama):
-    assert "not part of a Shardwright engine" in shop.refusal("output=model")
+    assert "is model.source" in shop.refusal("output=model")
     shop.build()
     Path("engine/notes.txt").write_text("mine")
     assert "notes.txt" in shop.refusal("parallel.tp=2")
@@ -244,3 +244,56 @@ def test_a_damaged_header_is_read_or_refused(tmp_path, kind, edits):
         assert str(path) in str(error)
     else:
         assert all(0 <= stored.offset <= len(data) for stored in header.values())
+
+
+def notes(record):
+    return " ".join(record.metrics("convert")["notes"])
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        "_orig_mod.{}".format,
+        "module.{}".format,
+        "module._orig_mod.{}".format,
+        lambda name: name.replace(".self_attn", "._checkpoint_wrapped_module.self_attn"),
+    ],
+)
+def test_a_trainers_names(shop, llama, rename):
+    expected = weights_of(shop.build().engine)
+    tiny.edit_weights(WEIGHTS, lambda tensors: {rename(n): t for n, t in tensors.items()})
+    assert weights_of(shop.build().engine) == expected
+
+
+def test_an_unknown_prefix_is_named(shop, llama):
+    tiny.edit_weights(WEIGHTS, lambda tensors: {f"policy.{n}": t for n, t in tensors.items()})
+    assert "without the prefix policy.model." in shop.refusal()
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_beside_the_weights(shop, llama, name):
+    shop.build()
+    (MODEL / name).write_text("{}")
+    assert f"adapter ({name})" in shop.refusal()
+
+
+@pytest.mark.parametrize("part", ["lora_A.weight", "lora_B.default.weight", "base_layer.weight"])
+def test_an_adapter_among_the_weights(shop, llama, part):
+    extra = {f"model.layers.0.self_attn.q_proj.{part}": torch.ones(2, 96)}
+    tiny.edit_weights(WEIGHTS, lambda tensors: tensors | extra)
+    assert "merge_and_unload" in shop.refusal()
+
+
+def test_a_stale_index_is_mentioned(shop, llama):
+    assert "stale" not in notes(shop.build())
+    INDEX.write_text(json.dumps({"weight_map": {"a": "model-00001-of-00002.safetensors"}}))
+    assert "model.safetensors.index.json is stale" in notes(shop.build())
+
+
+def test_untying_is_said_and_can_be_overridden(shop, llama):
+    tiny.edit_json(MODEL / "config.json", tie_word_embeddings=True)
+    assert "Using the stored head" in notes(shop.build())
+    llama.lm_head.weight = llama.model.embed_tokens.weight
+    with shop.engine("model.overrides.tie_word_embeddings=true") as engine:
+        assert_matches(engine, llama)
+    assert "Did you mean 'rms_norm_eps'" in shop.refusal("model.overrides.rms_eps=1")

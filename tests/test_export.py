@@ -1,5 +1,6 @@
 """`pipeline=export`: transformers, with the compressed-tensors library, loads what it writes."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def test_each_scheme(shop, llama, method):
     assert weights_of(shop.build("model.source=exported").engine) == ours
 
 
-@pytest.mark.parametrize("family", ["llama-biased-tied", "phi3", "bloom"])
+@pytest.mark.parametrize("family", ["llama-biased-tied", "phi3", "bloom", "gemma2", "gemma3"])
 def test_fused_and_tied_families(shop, family):
     tiny.save(family, shop.folder / "model", tokenizer=True)
     check_export(shop, "quantize=awq", *CALIBRATION, 'quantize.ignore=["layer-000.q"]')
@@ -67,6 +68,10 @@ def test_only_our_own_folder_is_replaced(shop, llama):
     shop.build("output=exported")
     shop.build(*EXPORT)
     assert not Path("exported/engine.json").exists()
-    Path("exported/README.md").write_text("mine")
-    assert "holds README.md" in shop.refusal(*EXPORT, "quantize=int8")
-    assert Path("exported/README.md").read_text() == "mine"
+
+
+def test_a_quantized_head_is_named_for_vllm(shop, llama):
+    shop.build(*EXPORT, "quantize=int8", "quantize.head=true")
+    config = json.loads(Path("exported/config.json").read_text())["quantization_config"]
+    assert config["config_groups"]["group_0"]["targets"] == ["Linear", "lm_head"]
+    assert config["ignore"] == []

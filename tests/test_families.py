@@ -1,11 +1,15 @@
 """The contract: every family, on every layout, gives transformers' log-probabilities."""
 
+import json
 import math
+from dataclasses import replace
 
 import pytest
 import tiny
 import torch
-from harness import assert_matches, logprobs
+from harness import assert_close_when_rounded, assert_matches, logprobs
+
+from shardwright.models.families.llama import Llama
 
 LAYOUTS = ["parallel.tp=1", "parallel.tp=2", "parallel.pp=2"]
 TOKENS = torch.randint(tiny.VOCAB, (70,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -193,3 +197,49 @@ def test_qwen1_past_its_trained_length(shop):
     with shop.engine("parallel.tp=2") as engine:
         assert_matches(engine, model)
     assert "log-n" in validated(shop)
+
+
+def test_baichuan_with_a_resized_vocabulary(shop):
+    model = tiny.make("llama", num_key_value_heads=6, hidden_size=24, vocab_size=125700)
+    tiny.save_as_baichuan(model, shop.folder / "model", "BaichuanForCausalLM")
+    assert "model.overrides.norm_head=true" in shop.refusal()
+    record = shop.build("model.overrides.norm_head=true")
+    assert 'Inferred position_embedding="alibi"' in record.metrics("convert")["notes"][0]
+    tiny.edit_json(shop.folder / "model/config.json", z_loss_weight=0)
+    for words in (["model.overrides.norm_head=true"], [], ["model.vocab_size=125696"]):
+        with shop.engine(*words) as engine:
+            model.resize_token_embeddings(engine.manifest.spec.vocab)
+            torch.testing.assert_close(
+                logprobs(engine, TOKENS), baichuan2_13b(model, TOKENS), atol=1e-3, rtol=0
+            )
+
+
+def test_baichuans_positions_can_be_overridden(shop):
+    model = tiny.make("llama", num_key_value_heads=6)
+    tiny.save_as_baichuan(model, shop.folder / "model", "BaichuanForCausalLM")
+    tiny.edit_json(shop.folder / "model/config.json", max_position_embeddings=512)
+    assert "position_embedding to rope or alibi" in shop.refusal()
+    with shop.engine("model.overrides.position_embedding=rope") as engine:
+        assert_matches(engine, model)
+
+
+def test_layers_that_differ_in_every_size(shop, monkeypatch):
+    """No family has such layers yet, so a Llama's second layer is swapped for another Llama's."""
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64}
+    model, other = tiny.make("llama"), tiny.make("llama", head_dim=16, **sizes)
+    model.model.layers[1] = other.model.layers[1]
+    model.save_pretrained(shop.folder / "model")
+    uniform = Llama.spec
+
+    def unlike(self, config):
+        spec, second = uniform(self, config), uniform(self, config | sizes).layers[1]
+        return replace(spec, layers=(spec.layers[0], second))
+
+    monkeypatch.setattr(Llama, "spec", unlike)
+    for layout in LAYOUTS:
+        with shop.engine(layout) as engine:
+            assert_matches(engine, model)
+    ids = shop.folder / "ids.jsonl"
+    ids.write_text(json.dumps({"input_ids": TOKENS * 10}))
+    with shop.engine("quantize=smoothquant", f"quantize.calibration={ids}") as engine:
+        assert_close_when_rounded(engine, model)

@@ -1,5 +1,6 @@
 """Checkpoints that are already quantized, with the compressed-tensors library as the reference."""
 
+import json
 from pathlib import Path
 
 import compressed_tensors.quantization as ct
@@ -10,7 +11,7 @@ from compressed_tensors import ModelCompressor
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.entrypoints.convert.converters import AutoAWQConverter
 from compressed_tensors.quantization.utils import calculate_qparams
-from harness import assert_close_when_rounded, assert_matches
+from harness import assert_close_when_rounded, assert_matches, weights_of
 from safetensors.torch import load_file
 
 MODEL, WEIGHTS = Path("model"), Path("model/model.safetensors")
@@ -161,3 +162,41 @@ def test_what_cannot_be_kept_exact_is_refused(shop):
     ]:
         tiny.edit_json(MODEL / "config.json", quantization_config=config)
         assert cause in shop.refusal()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptqs_first_format_with_zero_points_of_0(shop, bits):
+    """GPTQModel subtracts a word of ones, so a 0 borrows from its neighbour."""
+    save_gptq("llama", bits=bits, checkpoint_format="gptq_v2")
+
+    def zero_first_points(tensors):
+        for name in [name for name in tensors if name.endswith("qzeros")]:
+            tensors[name] &= -(1 << bits)
+
+    def subtract_ones(tensors):
+        for name in [name for name in tensors if name.endswith("qzeros")]:
+            tensors[name] -= 0x11111111 if bits == 4 else 0x01010101
+
+    tiny.edit_weights(WEIGHTS, zero_first_points)
+    expected = weights_of(shop.build("model.dtype=float32", "parallel.tp=3").engine)
+    tiny.edit_weights(WEIGHTS, subtract_ones)
+    given = json.loads((MODEL / "config.json").read_text())["quantization_config"]
+    tiny.edit_json(MODEL / "config.json", quantization_config=given | {"checkpoint_format": "gptq"})
+    assert weights_of(shop.build("model.dtype=float32", "parallel.tp=3").engine) == expected
+
+
+def test_compressed_tensors_other_spellings(shop):
+    compress("llama", {"strategy": "channel"})
+    expected, path = weights_of(shop.build().engine), MODEL / "config.json"
+    given = json.loads(path.read_text())["quantization_config"]
+    dense = {"format": "dense", "sparsity_structure": "2:4"}
+    for spelling in (
+        {"quantization_config": given | {"sparsity_config": dense}},
+        {"compression_config": given},
+        {"compression_config": {"quantization_config": given, "sparsity_config": dense}},
+    ):
+        tiny.edit_json(path, drop=["quantization_config"], **spelling)
+        assert weights_of(shop.build().engine) == expected
+    sparse = given | {"sparsity_config": {"format": "sparse-24-bitmask"}}
+    tiny.edit_json(path, quantization_config=sparse)
+    assert "sparse-24-bitmask" in shop.refusal()

@@ -1,11 +1,14 @@
 """Real plans are built here. Their graphs run in ONNX Runtime, and on a supported GPU they run."""
 
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
-from harness import CALIBRATION, logprobs
+from harness import CALIBRATION, assert_matches, logprobs
 from test_quantized_sources import INT4, PER_TOKEN, compress, replace_matrices, save_gptq
 
+from shardwright import ShardwrightError
 from shardwright.formats.weights import WeightFormat
 from shardwright.kernels.linear import linear
 from shardwright.kernels.operands import Linear
@@ -146,3 +149,24 @@ def test_validate_says_what_ran(shop, dtype, scheme):
     assert stages["validate"].metrics["plans_executed"] == runs
     assert runs or "were not executed" in stages["validate"].metrics["note"]
     assert stages["benchmark"].status == ("ran" if runs else "skipped")
+
+
+def test_format_1_has_only_graphs_that_add_the_residual(shop, llama, monkeypatch):
+    """There the first of several ranks added the residual before the all-reduce."""
+    todays = signature.distinct_blocks
+
+    def as_in_format_1(layout, scheme):
+        blocks = [
+            replace(block, residual=layout.is_tp_rank0 and block.name in ("out", "mlp"))
+            for block in todays(layout, scheme).values()
+        ]
+        return {signature.name(block): block for block in blocks}
+
+    monkeypatch.setattr(signature, "distinct_blocks", as_in_format_1)
+    with shop.engine("backend=tensorrt", "device=cpu", "parallel.tp=2") as engine:
+        assert_matches(engine, llama)
+
+
+def test_plans_refuse_a_larger_batch_at_load(shop, llama):
+    with pytest.raises(ShardwrightError, match=r"limits\.max_batch_size=9"):
+        shop.engine("backend=tensorrt", "device=cpu", max_batch_size=9)
