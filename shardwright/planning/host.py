@@ -16,7 +16,7 @@ MB = 1_000_000
 PARENT = 50 * MB
 """The command itself. What is left of the budget is the stages'."""
 
-PYTHON = 31 * MB
+PYTHON = 33 * MB
 _HUB = 110 * MB  # the client, and a chunk of each file that it is fetching
 NUMPY = 13 * MB
 MPI = 17 * MB

@@ -116,7 +116,10 @@ def read_rope(parameters: Config, head_dim: int, context: int, partial: bool = F
         Rope,
     )
     if rope.dim % 2:
-        raise ShardwrightError(f"Rope turns features in pairs, and this config gives {rope.dim}.")
+        raise ShardwrightError(
+            f"Rope turns pairs of features, but head_dim (or hidden_size / num_attention_heads) "
+            f"and partial_rotary_factor give {rope.dim}."
+        )
     if kind == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {rope.dim // 2}:
         raise ShardwrightError(f"longrope needs {rope.dim // 2} short and as many long factors.")
     return rope
