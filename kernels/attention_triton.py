@@ -67,16 +67,25 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
 def _tilings(block_d: int, itemsize: int, group: int) -> tuple[Tiling, Tiling]:
     """For decodes and for prefills. Wider heads get smaller tiles, to fit in shared memory."""
     head_bytes = block_d * itemsize
-    if head_bytes <= 256:
-        decode, prefill = Tiling(16, 64), Tiling(128, 64, num_warps=8)
-    elif head_bytes > 512:
+    shared_kib = registry.shared_memory_bytes(launch.capability()) >> 10
+    if head_bytes > 512:
         decode = prefill = Tiling(16, 16, num_stages=2)
-    elif itemsize == 4:  # no tensor cores, so registers are the limit
-        decode, prefill = Tiling(16, 32), Tiling(32, 32)
-    elif registry.shared_memory_bytes(launch.capability()) >= 200 << 10:
-        decode, prefill = Tiling(16, 32), Tiling(128, 64, num_warps=8, num_stages=2)
+    elif head_bytes > 256:
+        decode = Tiling(16, 32)
+        if itemsize == 4 or shared_kib <= 64:
+            prefill = Tiling(32, 32)
+        elif shared_kib < 200:
+            prefill = Tiling(64, 32, num_stages=2)
+        else:
+            prefill = Tiling(128, 64, num_warps=8, num_stages=2)
     else:
-        decode, prefill = Tiling(16, 32), Tiling(64, 32, num_stages=2)
+        decode = Tiling(16, 64)
+        if shared_kib <= 64:
+            prefill = Tiling(64, 32)
+        elif itemsize == 4 or shared_kib < 200:
+            prefill = Tiling(128, 64, num_warps=8)
+        else:  # the block table's load takes pipeline stages too, so K and V need more to run ahead
+            prefill = Tiling(128, 64, num_warps=8, num_stages=5)
     rows = triton.next_power_of_2(group)
     return (
         decode._replace(block_m=max(decode.block_m, rows)),

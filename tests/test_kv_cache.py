@@ -16,8 +16,9 @@ from shardwright.engines.manifest import Limits
 from shardwright.kernels.operands import PAGE
 from shardwright.models.caches import KVCacheSpec
 from shardwright.models.rope import Rope
-from shardwright.runtime import cache_config
+from shardwright.runtime import cache_config, cache_manager
 from shardwright.runtime.cache_config import CacheConfig
+from shardwright.runtime.cache_manager import KVCacheManager
 from shardwright.runtime.kv_cache import KVCache
 from shardwright.runtime.request import SamplingParams
 from shardwright.runtime.rope_schedule import RopeSchedule
@@ -26,6 +27,8 @@ from shardwright.runtime.sequence import Sequence, TokenOptions
 from shardwright.runtime.step import FROM_DEVICE
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
+GEMMA_3_27B = [KVCacheSpec(16, 128, 1024 if (n + 1) % 6 else 0) for n in range(62)]
+TOKEN_BYTES = 62 * 2 * 16 * 128 * 2  # in bfloat16, if every layer kept every token
 
 
 def one_rank(layers, limits, dtype="bfloat16"):
@@ -40,15 +43,13 @@ def allocated_bytes(cache):
 
 
 def test_gemma_3_27b_needs_under_a_quarter_and_short_requests_waste_little():
-    layers = [KVCacheSpec(16, 128, 1024 if (n + 1) % 6 else 0) for n in range(62)]
-    config, layout = one_rank(layers, Limits(256, 131072, 8192))
-    token_bytes = 62 * 2 * 16 * 128 * 2
+    config, layout = one_rank(GEMMA_3_27B, Limits(256, 131072, 8192))
     cache = KVCache(config, layout, torch.device("meta"))
     cache.allocate(config.min_pages)
     assert allocated_bytes(cache) == config.min_pages * config.page_bytes(layout)
-    assert allocated_bytes(cache) < 131072 * token_bytes / 4
+    assert allocated_bytes(cache) < 131072 * TOKEN_BYTES / 4
 
-    scheduler = Scheduler(config, config.min_pages, RopeSchedule([], 131072), pp=1)
+    scheduler = Scheduler(KVCacheManager(config, config.min_pages), RopeSchedule([], 131072), pp=1)
     long = Sequence(SamplingParams(), list(range(131071)), 131071, 131072)
     scheduler.waiting.append(long)
     for _ in range(16):
@@ -59,7 +60,18 @@ def test_gemma_3_27b_needs_under_a_quarter_and_short_requests_waste_little():
     scheduler.waiting += [Sequence(SamplingParams(), [n] * 1024, 1024, 1025) for n in range(40)]
     while scheduler.schedule():
         pass
-    assert len(scheduler.running) * 1024 * token_bytes > 0.85 * allocated_bytes(cache)
+    assert len(scheduler.running) * 1024 * TOKEN_BYTES > 0.85 * allocated_bytes(cache)
+
+
+def test_a_long_prompt_touches_little_of_a_large_cache_on_the_host():
+    config, layout = one_rank(GEMMA_3_27B, Limits(256, 131072, 8192))
+    cache = KVCacheManager(config, 4096, on_host=True)
+    scheduler, touched = Scheduler(cache, RopeSchedule([], 131072), pp=1), set()
+    scheduler.waiting.append(Sequence(SamplingParams(), list(range(131071)), 131071, 131072))
+    while step := scheduler.schedule():
+        touched.update(np.unique(step.output.tokens[3:]).tolist())
+    resident = len(touched) / len(config.groups) * config.page_bytes(layout)
+    assert 131072 * TOKEN_BYTES / 6 < resident < 131072 * TOKEN_BYTES / 4
 
 
 @pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
@@ -125,8 +137,9 @@ def random_request(draw, longest):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_every_query_reads_its_own_keys_and_no_block_is_lost(seed):
+def test_every_query_reads_its_own_keys_and_no_block_is_lost(seed, monkeypatch):
     """Under chunking, preemption, aborts, prefix hits, steps in flight and rope that changes."""
+    monkeypatch.setattr(cache_manager, "_HOST_EXPIRED_PAGES", 1)
     draw = random.Random(seed)
     windows = draw.choice([[0], [100], [0, 1], [0, 64, 64], [65, 0, 200, 65]])
     limits = Limits(4, 600, draw.choice([4, 50, 128, 1000]))
@@ -140,7 +153,9 @@ def test_every_query_reads_its_own_keys_and_no_block_is_lost(seed):
         rope_type=draw.choice(["default", "dynamic"]),
         factor=4,
     )
-    scheduler = Scheduler(config, pages, RopeSchedule([rope], longest), pp)
+    scheduler = Scheduler(
+        KVCacheManager(config, pages, on_host=seed % 2 == 0), RopeSchedule([rope], longest), pp
+    )
     requests = dict(random_request(draw, longest) for _ in range(8))
     arriving, in_flight, aborted, device = deque(requests), deque(), set(), FakeDevice(config)
     idle_rounds = 0
@@ -197,7 +212,7 @@ def test_sliding_and_full_layers_in_a_cache_smaller_than_the_sequence(shop, layo
 
 def test_a_prefix_is_reused_with_only_its_window():
     config, _ = one_rank([KVCacheSpec(1, 8), KVCacheSpec(1, 8, 100)], Limits(2, 1024, 1024))
-    scheduler = Scheduler(config, 40, RopeSchedule([], 1024), pp=1)
+    scheduler = Scheduler(KVCacheManager(config, 40, on_host=True), RopeSchedule([], 1024), pp=1)
     for ending, computed in ((1, 500), (2, 500 - 384)):
         scheduler.waiting.append(Sequence(SamplingParams(), [0] * 400 + [ending] * 100, 500, 501))
         step = scheduler.schedule().output

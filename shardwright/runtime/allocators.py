@@ -71,7 +71,7 @@ class SlidingWindowAllocator:
         stop = start = self._first_needed(position)
         while start > 0 and blocks[start - 1] != NULL_BLOCK:
             start -= 1
-        self._pool.free(blocks[start:stop])
+        self._pool.expire(blocks[start:stop])
         blocks[start:stop] = [NULL_BLOCK] * (stop - start)
 
     def _first_needed(self, position: int) -> int:

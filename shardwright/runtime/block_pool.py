@@ -13,7 +13,10 @@ BlockKey = tuple[int, bytes]
 class BlockPool:
     """A freed block stays in the prefix cache until it is allocated again."""
 
-    def __init__(self, blocks: range) -> None:
+    def __init__(self, blocks: range, max_expired: int | None = None) -> None:
+        """Past `max_expired`, blocks that left a sliding window are reused before empty ones."""
+        self._max_expired = len(blocks) if max_expired is None else max_expired
+        self._expired: OrderedDict[int, None] = OrderedDict()  # they are evictable too
         self._empty = list(reversed(blocks))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._ref_count = [0] * blocks.stop
@@ -25,11 +28,12 @@ class BlockPool:
         return len(self._empty) + len(self._evictable)
 
     def allocate(self) -> int:
-        if self._empty:
+        if len(self._expired) > self._max_expired:
+            block = self._evict(next(iter(self._expired)))
+        elif self._empty:
             block = self._empty.pop()
         else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._cached[self._keys.pop(block)]
+            block = self._evict(next(iter(self._evictable)))
         self._ref_count[block] = 1
         return block
 
@@ -45,6 +49,7 @@ class BlockPool:
         """Take a reference to a cached block."""
         block = self._cached[key]
         self._evictable.pop(block, None)
+        self._expired.pop(block, None)
         self._ref_count[block] += 1
         return block
 
@@ -58,3 +63,14 @@ class BlockPool:
                 self._evictable[block] = None
             elif self._ref_count[block] == 0:
                 self._empty.append(block)
+
+    def expire(self, blocks: list[int]) -> None:
+        """Free blocks that have left a running sequence's window."""
+        self.free(blocks)
+        self._expired.update((block, None) for block in blocks if block in self._evictable)
+
+    def _evict(self, block: int) -> int:
+        del self._evictable[block]
+        self._expired.pop(block, None)
+        del self._cached[self._keys.pop(block)]
+        return block

@@ -10,15 +10,20 @@ from shardwright.runtime.block_pool import NULL_BLOCK, BlockPool
 from shardwright.runtime.cache_config import CacheConfig
 from shardwright.runtime.sequence import Sequence
 
+_HOST_EXPIRED_PAGES = 24
+"""What has left a window stays in the prefix cache, for prompts that branch off there. On a GPU
+that is free. Host memory becomes resident as it is used, so there only the latest pages stay."""
+
 
 class KVCacheManager:
     """Steps run in order, so a freed block may go to a later step while this one is in flight."""
 
-    def __init__(self, config: CacheConfig, pages: int) -> None:
-        self._kinds, limits = config.groups, config.limits
-        self._max_chunk = limits.max_batch_tokens
+    def __init__(self, config: CacheConfig, pages: int, on_host: bool = False) -> None:
+        self._kinds = config.groups
+        self.limits = limits = config.limits
         groups = len(self._kinds)
-        self._pool = BlockPool(range(groups, pages * groups))  # page 0 is for padding
+        blocks = range(groups, pages * groups)  # page 0 is for padding
+        self._pool = BlockPool(blocks, _HOST_EXPIRED_PAGES * groups if on_host else None)
         self._allocators = [
             allocator_for(kind, self._pool, group) for group, kind in enumerate(self._kinds)
         ]
@@ -36,7 +41,7 @@ class KVCacheManager:
         block_hashes = sequence.hash_blocks(sequence.reusable_tokens // PAGE)
         count = self._match_prefix(block_hashes, sequence.reusable_tokens // PAGE)
         sequence.blocks = [one.acquire_prefix(block_hashes, count) for one in self._allocators]
-        chunk = min(known - count * PAGE, self._max_chunk)
+        chunk = min(known - count * PAGE, self.limits.max_batch_tokens)
         needed = sum(
             kind.max_blocks(known, chunk) - (count - blocks.count(NULL_BLOCK))
             for kind, blocks in zip(self._kinds, sequence.blocks, strict=True)

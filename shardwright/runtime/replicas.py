@@ -16,6 +16,7 @@ from shardwright.engines.folder import open_manifest
 from shardwright.engines.manifest import Manifest
 from shardwright.formats.floats import Array
 from shardwright.runtime.cache_config import CacheConfig
+from shardwright.runtime.cache_manager import KVCacheManager
 from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.request import SamplingParams
 from shardwright.runtime.rope_schedule import RopeSchedule
@@ -45,17 +46,17 @@ class Replicas:
 
     def __init__(self, manifest: Manifest, executor: Executor) -> None:
         self.manifest, self.worker_info = manifest, executor.worker_info
-        config, pages, parallel = (
-            CacheConfig.of(manifest),
-            self.worker_info.pages,
-            manifest.parallel,
-        )
+        config = CacheConfig.of(manifest)
+        pages = self.worker_info.pages
+        parallel = manifest.parallel
         self.max_seq_len = config.longest_sequence(pages)
         """Prompt plus answer. It is below the limit if the cache holds less."""
         self._executor, self._closed = executor, False
+        on_host = self.worker_info.device == "cpu"
         ropes = RopeSchedule(manifest.spec.ropes, self.max_seq_len)
         self._schedulers = [
-            Scheduler(config, pages, ropes, parallel.pp) for _ in range(parallel.dp)
+            Scheduler(KVCacheManager(config, pages, on_host), ropes, parallel.pp)
+            for _ in range(parallel.dp)
         ]
         self._in_flight: list[deque[ScheduledStep]] = [deque() for _ in range(parallel.dp)]
         self._max_in_flight = max(parallel.pp, 2 if self.worker_info.runs_ahead else 1)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardwright.kernels.operands import PAGE
-from shardwright.runtime.cache_config import CacheConfig
 from shardwright.runtime.cache_manager import KVCacheManager
 from shardwright.runtime.load_options import MAX_LOGITS_TOKENS
 from shardwright.runtime.rope_schedule import RopeSchedule
@@ -29,12 +28,12 @@ class ScheduledStep:
 
 
 class Scheduler:
-    def __init__(self, config: CacheConfig, pages: int, ropes: RopeSchedule, pp: int) -> None:
-        self.cache = KVCacheManager(config, pages)
+    def __init__(self, cache: KVCacheManager, ropes: RopeSchedule, pp: int) -> None:
+        self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
-        self._limits, self._ropes, self._pp = config.limits, ropes, pp
-        self._free_req_indices = list(range(config.limits.max_batch_size))[::-1]
+        self._limits, self._ropes, self._pp = cache.limits, ropes, pp
+        self._free_req_indices = list(range(cache.limits.max_batch_size))[::-1]
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
