@@ -28,7 +28,10 @@ def save_wide(family, folder, **changes):
         widths.setdefault("intermediate_size", 512)
     if "head_dim" in tiny.CONFIGS[family]:
         widths["head_dim"] = 64
-    return tiny.save(family, folder / "model", True, torch.bfloat16, **widths)
+    tiny.save(family, folder / "model", True, torch.bfloat16, **widths)
+    # Without it, transformers reads the tiny BPE as the family's own kind of tokenizer.
+    settings = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+    (folder / "model/tokenizer_config.json").write_text(settings)
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)
