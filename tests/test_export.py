@@ -75,3 +75,17 @@ def test_a_quantized_head_is_named_for_vllm(shop, llama):
     config = json.loads(Path("exported/config.json").read_text())["quantization_config"]
     assert config["config_groups"]["group_0"]["targets"] == ["Linear", "lm_head"]
     assert config["ignore"] == []
+
+
+def test_qwen1_becomes_a_qwen2(shop):
+    model = tiny.make("qwen2", num_key_value_heads=6, use_sliding_window=False)
+    tiny.save_as_qwen1(model, shop.folder / "model", seq_length=128)
+    check_export(shop)
+    assert tiny.load("exported").config.max_position_embeddings == 128
+
+
+def test_baichuan_with_rope_becomes_a_llama(shop):
+    model = tiny.make("llama", num_key_value_heads=6)
+    tiny.save_as_baichuan(model, shop.folder / "model", "BaiChuanForCausalLM")
+    check_export(shop, "model.overrides.norm_head=true")
+    assert "ALiBi cannot be" in shop.refusal(*EXPORT, "model.overrides.position_embedding=alibi")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from shardwright.backends.registry import BACKENDS
 from shardwright.cli import recipes
 from shardwright.cli.summary import table
 from shardwright.pipelines import garbage_collection
@@ -17,7 +18,8 @@ from shardwright.pipelines.store import MANIFEST, explaining_permissions
 from shardwright.system import cleanup
 from shardwright.system.resources import format_size
 
-_CACHES = {"tensorrt": "build"}
+_CACHES = dict.fromkeys(BACKENDS, "build")
+"""The folders in which backends share what they compile, and the stage that uses them."""
 _PRUNED = {"unused", "stale", "damaged"}
 _PRUNED_WITH_ALL = _PRUNED | {"published", "unfinished"}
 

@@ -8,6 +8,7 @@ from shardwright.system.errors import ShardwrightError
 
 def check(spec: ModelSpec, scheme: Scheme) -> None:
     family = family_of({"model_type": spec.family})
+    family.exported({}, spec)  # it refuses a model that transformers has no class for
     if scheme.formats and not family.exports_quantized:
         raise ShardwrightError(
             f"compressed-tensors has no form for {family.title}'s Conv1D layers. Export it with "

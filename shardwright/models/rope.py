@@ -29,7 +29,7 @@ class Rope:
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
     logn: bool = False
-    """Queries past the trained length grow with the logarithm of their position (Qwen 1)."""
+    """Queries past the trained length grow with the logarithm of their position."""
 
     def frequencies(self, length: int) -> tuple[float, ...]:
         """Radians per position for each pair of features, in a sequence of `length` tokens."""

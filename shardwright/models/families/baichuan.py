@@ -55,6 +55,14 @@ class Baichuan(Family):
     def equivalent(self, spec: ModelSpec, length: int) -> tuple[Family, Config]:
         return llama.Llama(), llama.config_of(spec)
 
+    def exported(self, config: Config, spec: ModelSpec) -> tuple[Family, Config]:
+        if spec.rope is None:
+            raise ShardwrightError(
+                "A Baichuan with ALiBi cannot be exported: no class of transformers computes it, "
+                "and an export holds no code. Build an engine."
+            )
+        return llama.Llama(), llama.config_of(spec) | llama.token_ids(config)
+
 
 def _position_embedding(config: Config) -> tuple[str, str]:
     width = read_config(config, _Keys).hidden_size

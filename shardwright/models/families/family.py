@@ -76,10 +76,8 @@ class Family(ABC):
         return None
 
     def exported(self, config: Config, spec: ModelSpec) -> tuple["Family", Config]:
-        """The family and the config that an export is written in."""
-        if self.equivalent(spec, spec.context):
-            return self, config
-        return self, {key: value for key, value in config.items() if key != "auto_map"}
+        """The family and the config that an export is written in. It needs a class there."""
+        return self, config
 
     def origin_of(self, tensor: TensorSpec, config: Config, spec: ModelSpec) -> Origin:
         """With the tensor's layer in the module's name."""

@@ -145,6 +145,11 @@ def config_of(spec: ModelSpec) -> Config:
     return config
 
 
+def token_ids(config: Config) -> Config:
+    keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+    return {key: config[key] for key in keys if key in config}
+
+
 def _rope_parameters(rope: Rope) -> Config:
     names = ["rope_type", "rope_theta", *TYPE_KEYS[rope.rope_type]]
     if rope.rope_type in ("llama3", "yarn", "longrope"):

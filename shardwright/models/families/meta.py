@@ -130,7 +130,7 @@ class MetaLlama(Family):
         return llama.Llama(), llama.config_of(spec)
 
     def exported(self, config: Config, spec: ModelSpec) -> tuple[Family, Config]:
-        return self.equivalent(spec, spec.context)
+        return llama.Llama(), llama.config_of(spec)
 
 
 def _trained_length(keys: _Keys) -> tuple[int, str]:

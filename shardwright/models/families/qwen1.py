@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from shardwright.models.families import llama
+from shardwright.models.families import llama, qwen
 from shardwright.models.families.family import Family
 from shardwright.models.families.keys import Config, read_config, unsupported
 from shardwright.models.families.rope_config import read_rope
@@ -11,6 +11,7 @@ from shardwright.models.layer import LayerSpec
 from shardwright.models.origins import Origins, fused, qkv_widths
 from shardwright.models.sizes import Count, Size
 from shardwright.models.spec import ModelSpec
+from shardwright.system.errors import ShardwrightError
 
 
 @dataclass(frozen=True)
@@ -93,3 +94,17 @@ class Qwen1(Family):
             theta = rope.rope_theta * alpha ** (rope.dim / (rope.dim - 2))
             spec = replace(spec, rope=replace(rope, rope_type="default", rope_theta=theta))
         return llama.Llama(), llama.config_of(spec)
+
+    def exported(self, config: Config, spec: ModelSpec) -> tuple[Family, Config]:
+        """Up to its trained length, Qwen 1 computes what Qwen 2 does."""
+        attention, rope = spec.layers[0].mixer, spec.rope
+        assert rope
+        if attention.out_bias or rope.dim != attention.head_dim:
+            raise ShardwrightError(
+                "A Qwen 1 with no_bias=false or a rotary_pct below 1 cannot be exported: no class "
+                "of transformers computes it, and an export holds no code. Build an engine."
+            )
+        length = rope.original_max_position_embeddings
+        _, as_llama = self.equivalent(replace(spec, context=length), length)
+        names = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+        return qwen.Qwen2(), as_llama | names | llama.token_ids(config)
