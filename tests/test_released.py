@@ -53,5 +53,5 @@ def test_a_later_format_asks_for_a_later_release(tmp_path):
     values = files.read_manifest(engine / "engine.json", dict)
     values.pop("checksum", None)
     files.write_manifest(engine / "engine.json", values | {"format": 3})
-    with pytest.raises(ShardwrightError, match="format 3. Upgrade Shardwright"):
+    with pytest.raises(ShardwrightError, match=r"format 3\. Upgrade Shardwright"):
         Engine.load(engine)
