@@ -19,7 +19,7 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
     head_stride = kv.stride(1)
     if layer.rope is not None:
         rotation = _rotation_matrix(metadata, layer.rope)
-        rotary = qkv.as_strided((heads + kv_heads, len(rotation)), (head_dim, 1))
+        rotary = qkv.as_strided((heads + kv_heads, rotation.shape[0]), (head_dim, 1))
         rotary.copy_(torch.mm(rotary.float(), rotation))
 
     def cached(first_head: int, count: int, slots: range) -> Tensor:
@@ -40,9 +40,9 @@ def _direct_slots(
     qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache
 ) -> range | None:
     """The slots that a step's only token sees, if SDPA can read them in place with no gather."""
-    query_scales = None if layer.rope is None else metadata.rotaries[layer.rope].query_scales
-    extras = cache.scales, layer.alibi, layer.q_norm, layer.softcap, query_scales
-    if any(extra is not None for extra in extras):
+    if cache.scales is not None or layer.alibi is not None or layer.q_norm or layer.softcap:
+        return None
+    if layer.rope is not None and metadata.rotaries[layer.rope].query_scales is not None:
         return None
     if not (qkv.is_contiguous() and cache.kv.is_contiguous()):
         return None
