@@ -31,7 +31,7 @@ def stored_shapes(config, spec):
         origin = family.origin_of(tensor, config, spec)
         shape = (origin.rows.total, *tensor.shape[1:]) if origin.rows else tensor.shape
         if not (spec.tied and tensor.role == "head"):
-            name = f"{origin.module}.{tensor.kind}"
+            name = origin.name(tensor.kind)
             parts.setdefault(tensor.part, {})[name] = shape[::-1] if origin.transposed else shape
     return list(parts.values())
 

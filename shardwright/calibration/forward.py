@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +17,15 @@ from shardwright.kernels.suite import kernels_for
 from shardwright.models import decoder
 from shardwright.models.layer import Sublayer
 from shardwright.models.layout import rank_layouts
-from shardwright.models.ops import DenseBlock, LayerContext, PagedAttention, Weights
+from shardwright.models.mixer_ops import MixerOp
+from shardwright.models.ops import DenseBlock, LayerContext, Weights
 from shardwright.models.parallel import UNSPLIT, Parallel
 from shardwright.models.scheme import Scheme
 from shardwright.models.shards import rank_parts
 from shardwright.models.tensors import EMBEDDING, TensorSpec
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.quantization.settings import windows_at_once
-from shardwright.runtime.dense_attention import attend_windows
+from shardwright.runtime.dense_attention import mix_windows
 
 FloatWeights = dict[str, Tensor]
 """A part in float32, by the names that it has in the file of an engine with one rank."""
@@ -41,6 +41,8 @@ class Forward:
         (layout,) = rank_layouts(self._spec, Parallel())
         self.parts = rank_parts(layout, Scheme())
         self._dtype: Dtype = self._spec.dtype if device.type == "cuda" else "float32"
+        shards = (shard for part in self.parts.values() for shard in part)
+        self._kept_float32 = {shard.name for shard in shards if shard.slices[0].tensor.float32}
         self._length = windows.shape[1]
         self._chunks = windows.to(device).split(windows_at_once(self._length, device.type))
 
@@ -69,8 +71,13 @@ class Forward:
         return HookedSublayer(Sublayer(spec, spec.sublayers[index], context, False), ops)
 
     def _as_run(self, weights: FloatWeights) -> Weights[Tensor]:
-        tensors = {name: value.to(getattr(torch, self._dtype)) for name, value in weights.items()}
-        return Weights(tensors, dict.fromkeys(weights, WeightFormat(self._dtype)))
+        dtypes: dict[str, Dtype] = {
+            name: "float32" if name in self._kept_float32 else self._dtype for name in weights
+        }
+        return Weights(
+            {name: value.to(getattr(torch, dtypes[name])) for name, value in weights.items()},
+            {name: WeightFormat(dtype) for name, dtype in dtypes.items()},
+        )
 
     def _blocks(self, tensor: TensorSpec, finished: QuantizedCheckpoint | None) -> Iterator[Tensor]:
         view = finished.view(tensor) if finished else self._checkpoint.views[tensor.name]
@@ -132,8 +139,8 @@ class _HookedOps:
 
         return run
 
-    def attention(self, op: PagedAttention[Tensor]) -> Callable[[Tensor, Any], Tensor]:
-        return lambda qkv, metadata: attend_windows(qkv, op, self._length)
+    def mixer(self, op: MixerOp[Tensor]) -> Callable[..., Tensor]:
+        return mix_windows(op, self._length)
 
     def normalize(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return normalize(x, norm)

@@ -57,7 +57,10 @@ class LayerWeights:
     def _blocks(self, dtype: str) -> Iterator[tuple[str, str, Array]]:
         for name, weight in self.weights.items():
             for tensor, rows in self._members(name):
-                if weight.ndim == 1:  # smoothing may have scaled it
+                if weight.ndim == 1 and tensor.role in (
+                    "norm",
+                    "linear",
+                ):  # smoothing may have scaled it
                     yield tensor.name, dtype, as_array(weight[rows].to(getattr(torch, dtype)))
                 elif format := self._scheme.format_of(tensor):
                     quantized = self._quantized[name]

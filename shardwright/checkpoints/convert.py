@@ -163,7 +163,9 @@ def _view(
 ) -> View:
     shape, rows = tensor.shape, origin.rows
     view = quantized.quantized_view(origin.module, stored, model) if len(shape) == 2 else None
-    view = view or _float_view(f"{origin.module}.{tensor.kind}", stored, origin.transposed)
+    view = view or _float_view(origin.name(tensor.kind), stored, origin.transposed)
+    if origin.depthwise and len(view.shape) == 3 and view.shape[1] == 1:
+        view = replace(view, pieces=tuple(piece.select(axis=1, index=0) for piece in view.pieces))
     by_vocab = tensor.name in (_TOKENS, _LOGITS)
     if by_vocab and corrections.vocab_size and view.shape[:1] > shape[:1]:
         rows = Rows(view.shape[0], 0, shape[:1], (1,))  # the user cuts off the padding

@@ -46,6 +46,15 @@ class Stored:
         count = 8 * ITEM_BYTES.get(self.dtype, 1) // packing.bits
         return tuple(n * count if axis == packing.axis else n for axis, n in enumerate(self.shape))
 
+    def select(self, axis: int, index: int) -> "Stored":
+        """The tensor of one axis less that lies at `index` along `axis`."""
+        return replace(
+            self,
+            offset=self.offset + index * self.strides[axis] * ITEM_BYTES.get(self.dtype, 1),
+            shape=self.shape[:axis] + self.shape[axis + 1 :],
+            strides=self.strides[:axis] + self.strides[axis + 1 :],
+        )
+
     def transposed(self) -> "Stored":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 

@@ -10,6 +10,7 @@ from shardwright.checkpoints.convert import Checkpoint
 from shardwright.formats.weights import WeightFormat
 from shardwright.models.families.keys import Config
 from shardwright.models.families.registry import family_of
+from shardwright.models.origins import Origin
 from shardwright.models.scheme import Scheme
 from shardwright.models.shards import Shard, stack
 from shardwright.models.tensors import Slice
@@ -21,7 +22,7 @@ _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 class ExportedTensor:
     shards: list[Shard]
     """Its values, and for a quantized matrix its scales and any zero points."""
-    transposed: bool
+    origin: Origin
 
     @property
     def module(self) -> str:
@@ -33,14 +34,14 @@ def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[ExportedTe
     spec = checkpoint.spec
     family, config = family_of(checkpoint.config).exported(checkpoint.config, spec)
     runs: dict[str, dict[int, Slice]] = {}  # by published name, then by the first published row
-    transposed = {}
+    origins = {}
     for tensor in spec.tensors():
         if tensor.role == "head" and spec.tied and not scheme.quantizes_head:
             continue
         origin, view = family.origin_of(tensor, config, spec), checkpoint.views[tensor.name]
         prefix = "" if tensor.role == "head" else family.exported_prefix
-        name = f"{prefix}{origin.module}.{tensor.kind}"
-        transposed[name] = origin.transposed and len(tensor.shape) == 2
+        name = f"{prefix}{origin.name(tensor.kind)}"
+        origins[name] = origin
         rows, columns = range(view.shape[0]), range(reading.width_of(view))
         places = reading.stored_rows(replace(view, rows=origin.rows), rows)
         edges = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(rows)]
@@ -49,7 +50,7 @@ def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[ExportedTe
     parts: dict[str, list[ExportedTensor]] = {}
     for name, placed in runs.items():
         slices = [placed[row] for row in sorted(placed)]
-        exported = ExportedTensor(stack(name, slices, spec.dtype, scheme), transposed[name])
+        exported = ExportedTensor(stack(name, slices, spec.dtype, scheme), origins[name])
         parts.setdefault(slices[0].tensor.part, []).append(exported)
     return parts
 

@@ -29,7 +29,10 @@ def write_part(
     streams = []
     for entry in entries:
         ours = [sharding.stream(shard, source, block_values, advance) for shard in entry.shards]
-        if entry.transposed:
+        if entry.origin.depthwise:
+            channels, taps = ours[0].shape
+            streams.append(replace(ours[0], shape=(channels, 1, taps)))
+        elif entry.origin.transposed and len(ours[0].shape) == 2:
             view = source.view(entry.shards[0].slices[0].tensor)
             streams.append(_as_stored(ours[0], view, block_values, advance))
         else:

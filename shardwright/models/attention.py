@@ -6,8 +6,9 @@ from msgspec import Meta, Struct
 
 from shardwright.kernels.operands import Norm
 from shardwright.models.caches import KVCacheSpec
+from shardwright.models.mixer_ops import Alibi, PagedAttention
 from shardwright.models.norms import NormSpec
-from shardwright.models.ops import Alibi, DenseBlock, Forward, LayerContext, PagedAttention, T
+from shardwright.models.ops import DenseBlock, Forward, LayerContext, T
 from shardwright.models.parallel import TPRank, features_of, split_evenly
 from shardwright.models.rope import Rope
 from shardwright.models.sizes import Count, Positive
@@ -93,7 +94,7 @@ class Attention(Struct, frozen=True, kw_only=True, tag="attention"):
     def bind(self, context: LayerContext[T], norm: Norm[T], adds_residual: bool) -> Forward[T]:
         weights, ops = context.weights, context.ops
         qkv = ops.dense(DenseBlock("qkv", {"qkv": weights.linear("qkv", norm)}))
-        attend = ops.attention(self._paged_attention(context))
+        attend = ops.mixer(self._paged_attention(context))
         out = ops.dense(DenseBlock("out", {"out": weights.linear("out")}, adds_residual))
 
         def forward(x: T, residual: T | None, metadata: Any) -> T:

@@ -6,7 +6,8 @@ from typing import Any, Generic, NoReturn
 from shardwright.kernels.operands import Gemm
 from shardwright.models.layer import Layer
 from shardwright.models.layout import RankLayout
-from shardwright.models.ops import DenseBlock, LayerContext, PagedAttention, T, Weights
+from shardwright.models.mixer_ops import MixerOp
+from shardwright.models.ops import DenseBlock, LayerContext, T, Weights
 from shardwright.models.scheme import Scheme
 from shardwright.models.shards import Shard, rank_parts, weights_of
 from shardwright.models.spec import ModelSpec
@@ -60,5 +61,5 @@ class _Recorder(Generic[T]):
         self.blocks.append(block)
         return _not_run
 
-    def attention(self, op: PagedAttention[T]) -> Callable[[T, Any], T]:
+    def mixer(self, op: MixerOp[T]) -> Callable[..., T]:
         return _not_run

@@ -6,14 +6,13 @@ torch tensors and kernels, calibration adds hooks, and a compiler gives it mere 
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from shardwright.formats.weights import WeightFormat
 from shardwright.kernels.operands import Activation, Linear, Norm
-from shardwright.models.caches import KVCacheSpec
+from shardwright.models.mixer_ops import MixerOp
 from shardwright.models.norms import NormSpec
 from shardwright.models.parallel import TPRank
-from shardwright.models.rope import Rope
 
 T = TypeVar("T")
 
@@ -32,41 +31,12 @@ class DenseBlock(Generic[T]):
     """Whether it is given a tensor to add to its output."""
 
 
-@dataclass(frozen=True)
-class Alibi:
-    """Attention with linear biases (Press et al., 2021)."""
-
-    total_heads: int
-    """The slopes depend on the heads of all ranks together."""
-    heads: range
-    """This rank's."""
-    scale: float = 1.0
-    product_dtype: Literal["float32", "bfloat16"] = "float32"
-    """What slope * position was computed in when the model was trained."""
-
-
-@dataclass(frozen=True)
-class PagedAttention(Generic[T]):
-    """One layer's attention on one rank: from fused [tokens, q + k + v] to [tokens, q]."""
-
-    layer: int
-    heads: int
-    cache: KVCacheSpec
-    scale: float
-    softcap: float | None = None
-    """Scores become softcap * tanh(score / softcap), before the mask."""
-    rope: Rope | None = None
-    alibi: Alibi | None = None
-    q_norm: Norm[T] | None = None
-    k_norm: Norm[T] | None = None
-
-
 class Ops(Protocol[T]):
     def dense(self, block: DenseBlock[T]) -> Callable[[T, T | None], T]:
         """A function of the input and the residual."""
 
-    def attention(self, op: PagedAttention[T]) -> Callable[[T, Any], T]:
-        """A function of the fused q, k, v and the step's attention metadata."""
+    def mixer(self, op: MixerOp[T]) -> Callable[..., T]:
+        """A function of the op's input tensors, and then of the step's attention metadata."""
 
     def normalize(self, x: T, norm: Norm[T]) -> T: ...
 

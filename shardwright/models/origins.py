@@ -25,6 +25,16 @@ class Origin:
     """It is stored as [inputs, outputs]."""
     norm_head: bool = False
     """Each row is used divided by its length."""
+    bare: bool = False
+    """It is a parameter of its parent module, named with no `.weight`."""
+    depthwise: bool = False
+    """It is a convolution's [channels, 1, taps], and is read as [channels, taps]."""
+
+    def name(self, kind: str) -> str:
+        """Of the weight or the bias."""
+        if not self.bare:
+            return f"{self.module}.{kind}"
+        return self.module if kind == "weight" else f"{self.module}_{kind}"
 
 
 Origins = Mapping[str, Origin | str]

@@ -77,6 +77,8 @@ def stack(name: str, slices: Sequence[Slice], dtype: Dtype, scheme: Scheme) -> l
         rows = (experts, rows[0] // experts)
     whole = scheme.format_of(tensor)
     if whole is None:
+        if tensor.float32:
+            dtype = "float32"
         shape = rows if len(tensor.shape) == 1 else (*rows, len(columns))
         return [Shard(name, dtype, shape, tuple(slices), WeightFormat(dtype))]
 

@@ -46,7 +46,7 @@ class ModelSpec:
     @property
     def parameter_count(self) -> int:
         stored = (t for t in self.tensors() if not (self.tied and t.role == "head"))
-        return sum(tensor.size for tensor in stored)
+        return sum(tensor.size for tensor in stored if tensor.role != "buffer")
 
     def tensors(self) -> list[TensorSpec]:
         """Every tensor. A tied model's head is among them, as a second view of its embedding."""

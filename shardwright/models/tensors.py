@@ -7,7 +7,9 @@ from typing import Literal
 
 EMBEDDING, HEAD = "embedding", "head"
 
-Role = Literal["linear", "norm", "embedding", "head"]
+Role = Literal["linear", "norm", "embedding", "head", "parameter", "buffer"]
+"""A `parameter`, such as a router or a convolution, is never quantized. Nor is a `buffer`, which
+published parameter counts also leave out."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class TensorSpec:
     """The module that holds it in a rank's file, such as `qkv` for `q`."""
     layer: int | None = None
     expert: int | None = None
+    float32: bool = False
 
     @property
     def name(self) -> str:
@@ -71,11 +74,15 @@ class Module:
     """Modules with the same name here are stacked by rows, and run as one matmul."""
     expert: int | None = None
     """The experts of a module are stacked along a leading axis."""
+    float32: bool = False
+    """It is stored in float32, whatever the model's dtype."""
 
     def slices(self, part: str, layer: int | None, is_tp_rank0: bool) -> Iterator[Slice]:
         def tensor(kind: Literal["weight", "bias"], shape: tuple[int, ...]) -> TensorSpec:
             fused = self.fused or self.name
-            return TensorSpec(part, self.name, kind, shape, self.role, fused, layer, self.expert)
+            return TensorSpec(
+                part, self.name, kind, shape, self.role, fused, layer, self.expert, self.float32
+            )
 
         rows = self.rows or range(self.shape[0])
         columns = self.columns or range(math.prod(self.shape[1:]))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwright.kernels.attention import Attention, Rotary
-from shardwright.models.ops import Alibi, PagedAttention
+from shardwright.models.mixer_ops import Alibi, PagedAttention
 from shardwright.models.rope import Rope
 
 

@@ -1,6 +1,7 @@
 """A layer's attention over whole windows of tokens, with no scheduler. Calibration runs it."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,8 +9,13 @@ from torch import Tensor
 from shardwright.kernels.attention import AttentionMetadata, LayerCache, Span
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.suite import kernels_for
-from shardwright.models.ops import PagedAttention
+from shardwright.models.mixer_ops import MixerOp, PagedAttention
 from shardwright.runtime.attention_inputs import alibi_biases, kernel_layer, rotary
+
+
+def mix_windows(op: MixerOp[Tensor], length: int) -> Callable[..., Tensor]:
+    """What `Ops.mixer` gives, for inputs that are whole windows of `length` tokens."""
+    return lambda qkv, metadata: attend_windows(qkv, op, length)
 
 
 def attend_windows(qkv: Tensor, op: PagedAttention[Tensor], length: int) -> Tensor:

@@ -16,7 +16,8 @@ from shardwright.kernels.linear import Bound, normalize
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.suite import kernels_for
 from shardwright.models.layout import RankLayout
-from shardwright.models.ops import DenseBlock, PagedAttention
+from shardwright.models.mixer_ops import MixerOp
+from shardwright.models.ops import DenseBlock
 from shardwright.models.shards import part_file
 from shardwright.runtime.attention_inputs import alibi_biases, kernel_layer
 from shardwright.runtime.collectives import Collectives
@@ -56,9 +57,7 @@ class ModelRunner:
     def dense(self, block: DenseBlock[Tensor]) -> Bound:
         return self._backend.bind(block)
 
-    def attention(
-        self, op: PagedAttention[Tensor]
-    ) -> Callable[[Tensor, AttentionMetadata], Tensor]:
+    def mixer(self, op: MixerOp[Tensor]) -> Callable[..., Tensor]:
         alibi = self._alibi(op.alibi) if op.alibi else None
         layer = kernel_layer(op, self._layout.spec.ropes, alibi)
 

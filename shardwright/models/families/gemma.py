@@ -13,6 +13,7 @@ from shardwright.models.families.keys import (
     read_config,
     sliding_windows,
     unsupported,
+    unwrapped,
 )
 from shardwright.models.layer import LayerSpec
 from shardwright.models.mlp import Mlp
@@ -29,8 +30,6 @@ _NAMES = llama.NAMES | {
     "mlp_post_norm": "layers.{}.post_feedforward_layernorm",
 }
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-# What the wrapper's own config settles for the text model.
-_WRAPPER_KEYS = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "quantization_config")
 
 
 @dataclass(frozen=True)
@@ -81,12 +80,6 @@ class _Gemma3Keys(_Gemma2Keys):
         }
 
 
-@dataclass(frozen=True)
-class _WrapperKeys:
-    text_config: dict[str, Any] | None = None
-    tie_word_embeddings: bool | None = True
-
-
 class Gemma2(Family):
     title = "Gemma 2"
     model_types = ("gemma2",)
@@ -113,17 +106,10 @@ class Gemma3(Family):
     def text_config(self, config: Config) -> Config:
         if config["model_type"] == "gemma3_text":
             return config
-        wrapper = read_config(config, _WrapperKeys)
-        text = wrapper.text_config or {}
+        text = unwrapped(config, "gemma3_text", "Gemma3ForCausalLM", tied=True)
         if softcap := text.get("final_logit_softcapping"):  # the wrapper's class ignores it
             raise unsupported("text_config.final_logit_softcapping", softcap)
-        return {
-            **text,
-            **{key: config[key] for key in _WRAPPER_KEYS if config.get(key) is not None},
-            "model_type": "gemma3_text",
-            "architectures": ["Gemma3ForCausalLM"],
-            "tie_word_embeddings": bool(wrapper.tie_word_embeddings),
-        }
+        return text
 
     def spec(self, config: Config) -> ModelSpec:
         keys = read_config(config, _Gemma3Keys)

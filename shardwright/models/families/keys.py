@@ -1,6 +1,6 @@
 """Reading a config's keys, so that each means what it means to transformers."""
 
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar, get_args
 
 import msgspec
@@ -20,6 +20,13 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
+# What a multimodal wrapper's own config settles for its text model.
+_WRAPPER_KEYS = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "quantization_config")
+
+
+@dataclass(frozen=True)
+class _Wrapper:
+    text_config: dict[str, Any] | None = None
 
 
 def read_config(config: Config, kind: type[K]) -> K:
@@ -44,6 +51,17 @@ def with_aliases(config: Config, **aliases: str) -> Config:
     kept = {key: value for key, value in config.items() if key not in aliases.values()}
     found = {key: config[alias] for key, alias in aliases.items() if config.get(alias) is not None}
     return kept | found
+
+
+def unwrapped(config: Config, model_type: str, architecture: str, tied: bool) -> Config:
+    """The config of a wrapper's text model. `tied` is the default of the wrapper's class."""
+    return {
+        **(read_config(config, _Wrapper).text_config or {}),
+        **{key: config[key] for key in _WRAPPER_KEYS if config.get(key) is not None},
+        "model_type": model_type,
+        "architectures": [architecture],
+        "tie_word_embeddings": config.get("tie_word_embeddings", tied) or False,
+    }
 
 
 def unsupported(key: str, value: object) -> ShardwrightError:
