@@ -106,7 +106,7 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
     outputs = []
     for span in metadata.spans:
         first = first_visible(span.position, layer.window)
-        kv = gather(metadata, cache, span.req_index, range(first, span.position + span.length))
+        kv = _gather(metadata, cache, span, first)
         outputs += _attend_span(queries[span.row : span.row + span.length], kv, first, layer)
     return torch.cat(outputs).flatten(1).to(qkv.dtype)
 
@@ -116,21 +116,20 @@ def first_visible(position: int, window: int) -> int:
     return max(position + 1 - window, 0) if window else 0
 
 
-def gather(
-    metadata: AttentionMetadata,
-    cache: LayerCache,
-    req_index: int,
-    positions: range,
-    dtype: torch.dtype = torch.float32,
-) -> Tensor:
-    """[2, KV heads, positions, head_dim]: a sequence's keys and values."""
-    first_block, offset = divmod(positions.start, PAGE)
-    blocks = metadata.block_table[cache.group][req_index, first_block : positions[-1] // PAGE + 1]
-    wanted = slice(offset, offset + len(positions))
-    kv = cache.kv.index_select(2, blocks).flatten(2, 3)[:, :, wanted].to(dtype)
+def _gather(metadata: AttentionMetadata, cache: LayerCache, span: Span, first: int) -> Tensor:
+    """float32 [2, KV heads, positions, head_dim]: a span's keys and values, from `first` on."""
+    blocks = _blocks_read(metadata, cache.group, span, first)
+    wanted = 2, first % PAGE, span.position + span.length - first
+    kv = cache.kv.index_select(2, blocks).flatten(2, 3).narrow(*wanted).float()
     if cache.scales is not None:
-        kv *= cache.scales.index_select(2, blocks).flatten(2, 3)[:, :, wanted, None]
+        kv *= cache.scales.index_select(2, blocks).flatten(2, 3).narrow(*wanted)[..., None]
     return kv
+
+
+@once_per_step
+def _blocks_read(metadata: AttentionMetadata, group: int, span: Span, first: int) -> Tensor:
+    last = span.position + span.length - 1
+    return metadata.block_table[group][span.req_index, first // PAGE : last // PAGE + 1]
 
 
 @once_per_step
@@ -177,8 +176,10 @@ def _rotate_and_store(
 
 def _attend_span(queries: Tensor, kv: Tensor, first: int, layer: Attention) -> list[Tensor]:
     """`kv` starts at position `first` and ends with the queries' own. Returns tiles of rows."""
-    count, length = len(queries), kv.shape[2]
+    count, length = queries.shape[0], kv.shape[2]
     per_head = layer.alibi is not None or layer.softcap is not None
+    if count == 1 and not per_head:
+        return [_sdpa(queries, kv, layer.scale)]
     if count == length <= (layer.window or length) and not per_head:
         return [_sdpa(queries, kv, layer.scale, is_causal=True)]
     keys_seen = min(length, layer.window + _MAX_TILE) if layer.window else length
