@@ -296,4 +296,4 @@ def test_untying_is_said_and_can_be_overridden(shop, llama):
     llama.lm_head.weight = llama.model.embed_tokens.weight
     with shop.engine("model.overrides.tie_word_embeddings=true") as engine:
         assert_matches(engine, llama)
-    assert "Did you mean 'rms_norm_eps'" in shop.refusal("model.overrides.rms_eps=1")
+    assert "Did you mean 'rms_norm_eps'" in shop.refusal("model.overrides.rms_norm_esp=1")

@@ -56,7 +56,7 @@ def test_qwen_72b_on_two_a6000s(planned):
 @pytest.mark.parametrize("method", ["none", "int8", "int4", "fp8", "gptq", "smoothquant"])
 def test_the_planned_disk_is_what_is_written(planned, shop, llama, method):
     words = (f"quantize={method}", "parallel.tp=4", *CALIBRATION)
-    expected = planned("model.source=model", *words)["disk_bytes"]
+    expected = planned("model.source=model", "until=build", *words)["disk_bytes"]
     shop.build(*words)
     written = [*Path("store").rglob("*.safetensors"), *Path("store").rglob("*tokenizer/*")]
     assert sum(path.stat().st_size for path in written) == pytest.approx(expected, rel=0.02)

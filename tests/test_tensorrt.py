@@ -72,7 +72,7 @@ def test_layers_that_differ_and_a_quantized_head(shop, scheme):
     tiny.save("llama-biased-tied", shop.folder / "model", tokenizer=True)
     choice = 'quantize.ignore=["layer-000.down","layer-001.q"]', "quantize.head=true"
     settled, plans = compare_backends(shop, scheme, *CALIBRATION, *choice)
-    assert settled.head
+    assert settled.quantizes_head
     assert plans == 2 + 1 + 2 + 1  # qkv, out, mlp and head
 
 
@@ -147,7 +147,7 @@ def test_validate_says_what_ran(shop, dtype, scheme):
     stages = shop.build("backend=tensorrt", "gpu=rtx4090", *words).stages
     runs = [gpu.capability for gpu in hardware.local_gpus()[:1]] == [(8, 9)]
     assert stages["validate"].metrics["plans_executed"] == runs
-    assert runs or "were not executed" in stages["validate"].metrics["note"]
+    assert runs or "were not executed" in stages["validate"].metrics["notes"][0]
     assert stages["benchmark"].status == ("ran" if runs else "skipped")
 
 

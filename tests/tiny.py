@@ -2,7 +2,6 @@
 
 import copy
 import json
-from pathlib import Path
 
 import tokenizers
 import torch
@@ -88,7 +87,7 @@ def save(family, folder, tokenizer=False, dtype=torch.float32, shard_size="1GB",
 
 
 def load(folder, **changes):
-    if "gemma2" in (Path(folder) / "config.json").read_text():
+    if transformers.AutoConfig.from_pretrained(folder).model_type == "gemma2":
         changes["attn_implementation"] = "eager"  # SDPA would drop the softcap
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **changes)
 

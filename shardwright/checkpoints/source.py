@@ -52,7 +52,8 @@ def is_folder(name: str) -> bool:
 def identify(name: str, revision: str | None) -> object:
     """What the source is now. It changes whenever the files that `fetch` would choose do."""
     if is_folder(name):
-        return _open_folder(name).revision
+        source = _open_folder(name)
+        return [source.revision, source.selection.notes]
     # An offline cache may lack files of its commit, and gain them later.
     repository, source = _open_repository(name, revision)
     return [repository.commit, source.names]

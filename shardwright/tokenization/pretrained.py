@@ -155,4 +155,8 @@ def _misread(folder: Path, loaded: Any) -> bool:
     if stored.model.type not in (None, type(loaded.backend_tokenizer.model).__name__):
         return True
     probe = "a b"
-    return bool(loaded.decode(loaded.encode(probe), skip_special_tokens=True).strip() != probe)
+    try:
+        ids = loaded.encode(probe)
+    except Exception:  # the library's only error class: here, for an unknown token that is missing
+        return True
+    return bool(loaded.decode(ids, skip_special_tokens=True).strip() != probe)
