@@ -108,9 +108,9 @@ def test_ranks_in_their_own_processes_share_blocks_and_a_log(real):
     tiny.save("llama", real.folder / "model", num_key_value_heads=2, vocab_size=512)
     real.build(*BUILD, "parallel.tp=2")
     log = (real.folder / "run-1/build.log").read_text()
-    assert sorted(re.findall(r"(\w+)-\w+: reused", log)) == ["head", "mlp", "out", "qkv"]
-    assert log.count(": building") == 4
-    assert len(re.findall(r"build\[\d\] INFO Engine generation completed", log)) == 4
+    assert sorted(re.findall(r"(\w+)-\w+: reused", log)) == ["head", "out", "qkv"]
+    assert log.count(": building") == 5  # the MLPs of the ranks differ in width
+    assert len(re.findall(r"build\[\d\] INFO Engine generation completed", log)) == 5
 
 
 def test_progress_follows_the_builders_own_steps(tmp_path):

@@ -9,7 +9,7 @@ import torch
 from harness import CALIBRATION
 
 from shardwright.engines import sharding
-from shardwright.planning import validation
+from shardwright.stages import benchmark, validate
 from shardwright.validation.samples import DEFAULT_TEXT
 
 SCHEMES = [
@@ -88,7 +88,8 @@ def test_the_metrics_are_those_of_transformers(shop, llama):
 
 
 def test_an_engine_that_does_not_fit_is_streamed(shop, llama, monkeypatch):
-    monkeypatch.setattr(validation, "engine_fits", lambda *arguments: False)
+    for stage in (validate, benchmark):
+        monkeypatch.setattr(stage, "engine_fits", lambda *arguments: False)
     stages = shop.build("until=null", "parallel.tp=2", "parallel.pp=2").stages
     assert stages["validate"].metrics["streamed"]
     assert stages["validate"].metrics["logit_error"] < 1e-4

@@ -16,6 +16,7 @@ from shardwright.models.spec import ModelSpec
 from shardwright.planning import calibration, host, validation
 from shardwright.quantization.settings import Settings
 from shardwright.runtime.load_options import MAX_LOGITS_TOKENS
+from shardwright.tokenization.spec import TOKENIZER_FILE
 
 _HEADER_ENTRY_BYTES = 96
 _TOKEN_FILE_BYTES = 75  # of a tokenizer's files for each token, as for SmolLM2
@@ -52,7 +53,7 @@ def disk_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -
     checks = recipe.validate
     windows = checks.windows if checks.text else 1
     return {
-        "convert": _TOKEN_FILE_BYTES * blueprint.spec.vocab if _has_tokenizer(recipe) else 0,
+        "convert": _tokenizer_disk(recipe, blueprint.spec.vocab),
         "quantize": _quantize_disk(_settings(recipe), blueprint, device, budget),
         "shard": ranks(blueprint.parallel),
         "export": ranks(Parallel()),
@@ -72,6 +73,16 @@ def _has_tokenizer(recipe: Recipe) -> bool:
     return _is_from_hub(recipe) or any(
         Path(str(recipe.model.source), name).exists() for name in VOCABULARY_FILES
     )
+
+
+def _tokenizer_disk(recipe: Recipe, vocab: int) -> int:
+    """convert keeps one copy for engines and one for exports."""
+    if (
+        not _is_from_hub(recipe)
+        and (path := Path(str(recipe.model.source), TOKENIZER_FILE)).exists()
+    ):
+        return 2 * path.stat().st_size
+    return _TOKEN_FILE_BYTES * vocab if _has_tokenizer(recipe) else 0
 
 
 def _quantize_need(settings: Settings, spec: ModelSpec, device: str, budget: int) -> host.Need:
