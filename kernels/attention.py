@@ -82,6 +82,14 @@ class Attention:
     """[heads, blocks of a sequence * PAGE]: what a key's position adds to its score."""
     q_norm: Norm[Tensor] | None = None
     k_norm: Norm[Tensor] | None = None
+    v_norm_eps: float | None = None
+    """With it, each head of v goes through an RMS norm that has no weight."""
+    v_from_k: bool = False
+    """The input has no v. The values are k as it is before its norm and rope."""
+    sinks: Tensor | None = None
+    """[heads]: one more logit in each softmax, which has no value."""
+    output_gate: bool = False
+    """The input begins with a gate as wide as q, whose sigmoid multiplies the output."""
 
 
 def once_per_step(
@@ -102,13 +110,25 @@ def once_per_step(
 
 def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache) -> Tensor:
     """Store the tokens' keys and values, then let each token attend to its sequence so far."""
+    gate, qkv = split_gate(qkv, layer, cache)
     queries = _rotate_and_store(qkv, metadata, layer, cache)
     outputs = []
     for span in metadata.spans:
         first = first_visible(span.position, layer.window)
         kv = _gather(metadata, cache, span, first)
         outputs += _attend_span(queries[span.row : span.row + span.length], kv, first, layer)
-    return torch.cat(outputs).flatten(1).to(qkv.dtype)
+    output = torch.cat(outputs).flatten(1)
+    if gate is not None:
+        output *= gate.float().sigmoid()
+    return output.to(qkv.dtype)
+
+
+def split_gate(qkv: Tensor, layer: Attention, cache: LayerCache) -> tuple[Tensor | None, Tensor]:
+    """Views of the input: the output gate, and the rest."""
+    if not layer.output_gate:
+        return None, qkv
+    width = layer.heads * cache.kv.shape[-1]
+    return qkv[:, :width], qkv[:, width:]
 
 
 def first_visible(position: int, window: int) -> int:
@@ -152,10 +172,14 @@ def _rotate_and_store(
     _, kv_heads, _, _, head_dim = cache.kv.shape
     heads = qkv.view(len(qkv), -1, head_dim)
     q_end, k_end = layer.heads, layer.heads + kv_heads
+    if layer.v_from_k:
+        heads = torch.cat([heads, heads[:, q_end:]], dim=1)
     if layer.q_norm and layer.k_norm:
         q, k, v = heads.tensor_split([q_end, k_end], dim=1)
         heads = torch.cat([normalize(q, layer.q_norm), normalize(k, layer.k_norm), v], dim=1)
     heads = heads.to(torch.float32, copy=True)
+    if layer.v_norm_eps is not None:
+        heads[:, k_end:] = F.rms_norm(heads[:, k_end:], (head_dim,), eps=layer.v_norm_eps)
     queries = heads[:, :q_end]
     if layer.rope is not None:
         cos, signed_sin = rotate_half_factors(metadata, layer.rope)
@@ -177,7 +201,8 @@ def _rotate_and_store(
 def _attend_span(queries: Tensor, kv: Tensor, first: int, layer: Attention) -> list[Tensor]:
     """`kv` starts at position `first` and ends with the queries' own. Returns tiles of rows."""
     count, length = queries.shape[0], kv.shape[2]
-    per_head = layer.alibi is not None or layer.softcap is not None
+    needs_scores = layer.softcap is not None or layer.sinks is not None
+    per_head = needs_scores or layer.alibi is not None
     if count == 1 and not per_head:
         return [_sdpa(queries, kv, layer.scale)]
     if count == length <= (layer.window or length) and not per_head:
@@ -191,12 +216,10 @@ def _attend_span(queries: Tensor, kv: Tensor, first: int, layer: Attention) -> l
         stop = length - count + row + len(rows)
         start = first_visible(stop - len(rows), layer.window)
         bias = _bias(len(rows), range(first + start, first + stop), layer, queries.device)
-        if layer.softcap is None:
-            outputs.append(_sdpa(rows, kv[:, :, start:stop], layer.scale, bias))
+        if needs_scores:
+            outputs.append(_eager(rows, kv[:, :, start:stop], layer, bias))
         else:
-            outputs.append(
-                _softcapped(rows, kv[:, :, start:stop], layer.scale, layer.softcap, bias)
-            )
+            outputs.append(_sdpa(rows, kv[:, :, start:stop], layer.scale, bias))
     return outputs
 
 
@@ -230,14 +253,18 @@ def _sdpa(
     return output[0].transpose(0, 1)
 
 
-def _softcapped(
-    queries: Tensor, kv: Tensor, scale: float, softcap: float, bias: Tensor | None
-) -> Tensor:
-    """SDPA has no softcap, so the scores are written out."""
+def _eager(queries: Tensor, kv: Tensor, layer: Attention, bias: Tensor | None) -> Tensor:
+    """SDPA has no softcap and no sinks, so the scores are written out."""
     count, heads, head_dim = queries.shape
     keys, values = kv
     grouped = queries.transpose(0, 1).reshape(len(keys), -1, head_dim)
-    scores = (grouped @ keys.mT).mul_(scale / softcap).tanh_().mul_(softcap)
+    scores = (grouped @ keys.mT).mul_(layer.scale)
+    if layer.softcap is not None:
+        scores.div_(layer.softcap).tanh_().mul_(layer.softcap)
+    by_head = scores.view(heads, count, -1)
     if bias is not None:
-        scores.view(heads, count, -1).add_(bias)
-    return torch.bmm(scores.softmax(-1), values).view(heads, count, head_dim).transpose(0, 1)
+        by_head += bias
+    output = torch.bmm(scores.softmax(-1), values).view(heads, count, head_dim)
+    if layer.sinks is not None:  # the keys' share of the softmax
+        output *= (by_head.logsumexp(-1, keepdim=True) - layer.sinks[:, None, None]).sigmoid()
+    return output.transpose(0, 1)

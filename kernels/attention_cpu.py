@@ -44,6 +44,8 @@ def _direct_slots(
         return None
     if layer.rope is not None and metadata.rotaries[layer.rope].query_scales is not None:
         return None
+    if layer.output_gate or layer.v_from_k or layer.v_norm_eps or layer.sinks is not None:
+        return None
     if not (qkv.is_contiguous() and cache.kv.is_contiguous()):
         return None
     return consecutive_slots(metadata, cache.group, layer.window)

@@ -44,6 +44,9 @@ def rotate_and_store(
     q_norm, k_norm = layer.q_norm, layer.k_norm
     _rotate_and_store[len(qkv), triton.cdiv(layer.heads + 2 * kv_heads, _BLOCK_H)](
         QKV=qkv,
+        ROW_STRIDE=qkv.stride(0),
+        V_FROM_K=layer.v_from_k,
+        V_NORM_EPS=layer.v_norm_eps,
         Queries=queries,
         SlotMapping=metadata.slot_mapping[cache.group],
         CosSin=cos_sin,
@@ -67,9 +70,10 @@ def _rotate_and_store(
     QueryScales: Value, QNorm: Value, KNorm: Value, eps: Value, num_blocks: Value,
     head_stride: Value, BLOCK_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, UNIT_OFFSET: tl.constexpr,
+    ROW_STRIDE: tl.constexpr, V_FROM_K: tl.constexpr, V_NORM_EPS: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """BLOCK_H of one token's q, k and v heads: the q/k norm, rope, and the write to the cache."""
+    """BLOCK_H of one token's q, k and v heads: their norms, rope, and the write to the cache."""
     PAIRS: tl.constexpr = ROTARY_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
@@ -77,7 +81,8 @@ def _rotate_and_store(
     mask = (head < HEADS + 2 * KV_HEADS) & (feature < HEAD_DIM)
     is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
     paired = tl.where(feature < PAIRS, feature + PAIRS, feature - PAIRS)
-    source = QKV + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
+    source_head = tl.where(is_v, head - KV_HEADS, head) if V_FROM_K else head
+    source = QKV + token * ROW_STRIDE + source_head * HEAD_DIM
     pdl_wait(USE_PDL)
     x = tl.load(source + feature, mask, other=0.0).to(tl.float32)
     x_paired = tl.load(source + paired, mask, other=0.0).to(tl.float32)
@@ -87,6 +92,8 @@ def _rotate_and_store(
         weight = norm_multiplier(tl.load(weights + feature, mask, other=0.0), UNIT_OFFSET)
         x = tl.where(is_v, x, x * rstd * weight)
         x_paired *= rstd * norm_multiplier(tl.load(weights + paired, mask, other=0.0), UNIT_OFFSET)
+    if V_NORM_EPS is not None:
+        x = tl.where(is_v, x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / HEAD_DIM + V_NORM_EPS), x)
     if ROTARY_DIM > 0:
         rotates = feature < ROTARY_DIM
         angle = CosSin + token * ROTARY_DIM + feature % PAIRS

@@ -9,7 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch, registry
-from shardwright.kernels.attention import Attention, AttentionMetadata, LayerCache, once_per_step
+from shardwright.kernels.attention import (
+    Attention,
+    AttentionMetadata,
+    LayerCache,
+    once_per_step,
+    split_gate,
+)
 from shardwright.kernels.attention_rope_triton import cache_arguments, rotate_and_store
 from shardwright.kernels.launch import Value, jit, pdl_wait
 from shardwright.kernels.operands import PAGE
@@ -31,6 +37,7 @@ class Tiling(NamedTuple):
 
 
 def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache) -> Tensor:
+    gate, qkv = split_gate(qkv, layer, cache)
     queries = rotate_and_store(qkv, metadata, layer, cache)
     out = torch.empty_like(queries)
     block_table = metadata.block_table[cache.group]
@@ -42,6 +49,9 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
         "ReqIndices": metadata.req_indices,
         "Positions": metadata.positions,
         "Alibi": layer.alibi,
+        "Sinks": layer.sinks,
+        "Gate": gate,
+        "GATE_STRIDE": 0 if gate is None else gate.stride(0),
         "scale": layer.scale,
         "WINDOW": layer.window,
         "SOFTCAP": layer.softcap,
@@ -68,7 +78,9 @@ def _tilings(block_d: int, itemsize: int, group: int) -> tuple[Tiling, Tiling]:
     """For decodes and for prefills. Wider heads get smaller tiles, to fit in shared memory."""
     head_bytes = block_d * itemsize
     shared_kib = registry.shared_memory_bytes(launch.capability()) >> 10
-    if head_bytes > 512:
+    if head_bytes == 1024 and itemsize == 2 and shared_kib >= 200:
+        decode, prefill = Tiling(16, 32), Tiling(64, 32, num_warps=8, num_stages=2)
+    elif head_bytes > 512:
         decode = prefill = Tiling(16, 16, num_stages=2)
     elif head_bytes > 256:
         decode = Tiling(16, 32)
@@ -127,8 +139,9 @@ def _split_scratch(device: torch.device, block_m: int, block_d: int) -> tuple[Te
 )
 def _attend(
     Queries: Value, Out: Value, Cache: Value, Scales: Value, BlockTable: Value, ReqIndices: Value,
-    Positions: Value, Alibi: Value, Tiles: Value, Partial: Value, Counters: Value, scale: Value,
-    num_blocks: Value, head_stride: Value, table_width: Value, BLOCK_STRIDE: tl.constexpr,
+    Positions: Value, Alibi: Value, Sinks: Value, Gate: Value, Tiles: Value, Partial: Value,
+    Counters: Value, scale: Value, num_blocks: Value, head_stride: Value, table_width: Value,
+    GATE_STRIDE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -205,8 +218,14 @@ def _attend(
                 alpha, beta = tl.exp2(m_i - m_new), tl.exp2(m_part - m_new)
                 m_i, l_i = m_new, l_i * alpha + l_part * beta
                 acc = acc * alpha[:, None] + acc_part * beta[:, None]
+    if Sinks is not None:  # after the splits are merged, so that a sink counts once
+        sinks = tl.load(Sinks + kv_head * GROUP + rows % GROUP).to(tl.float32)
+        l_i += tl.exp2(sinks * _LOG2_E - m_i)
     if Scales is not None:
         l_i *= _GAIN
+    if Gate is not None:
+        gate_at = (row + token).to(tl.int64) * GATE_STRIDE + head * HEAD_DIM + feature
+        acc *= tl.sigmoid(tl.load(Gate + gate_at, mask, other=0.0).to(tl.float32))
     tl.store(Out + offsets, acc / tl.maximum(l_i, 1e-30)[:, None], mask)
 
 

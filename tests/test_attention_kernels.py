@@ -8,6 +8,7 @@ import torch
 from kernel_checks import DEVICE, HALF, ROUNDING, TOLERANCE, error
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm, eager_attention_forward
+from transformers.models.gpt_oss import modeling_gpt_oss
 
 from shardwright.kernels import attention, attention_cpu, linear, sampling
 from shardwright.kernels.attention import Attention, AttentionMetadata, LayerCache, Rotary, Span
@@ -82,6 +83,10 @@ def random_layer(heads, size, extras, length=12 * PAGE, device=DEVICE):
         alibi=slopes * torch.arange(length, device=device) if "alibi" in extras else None,
         q_norm=q_norm,
         k_norm=k_norm,
+        v_norm_eps=1e-6 if "shared-v" in extras else None,
+        v_from_k="shared-v" in extras,
+        sinks=torch.randn(heads, device=device) * 2 + 4 if "sinks" in extras else None,
+        output_gate="gate" in extras,
     )
 
 
@@ -92,12 +97,13 @@ def random_layer(heads, size, extras, length=12 * PAGE, device=DEVICE):
     ("dtype", "heads", "kv_heads", "size", "extras"),
     [
         (HALF, 8, 2, 128, ""),
-        (torch.float32, 3, 1, 48, "window norms logn partial"),
-        (torch.float32, 2, 2, 16, "alibi softcap block-major"),
+        (torch.float32, 3, 1, 48, "window norms logn partial gate"),
+        (HALF, 2, 1, 512, "norms offset shared-v"),
+        (torch.float32, 2, 2, 16, "alibi softcap block-major sinks"),
         (HALF, 71, 1, 64, ""),
         (HALF, 2, 1, 256, "window softcap norms offset"),
         (HALF, 4, 2, 64, "int8 softcap block-major"),
-        (HALF, 4, 2, 64, "fp8 window"),
+        (HALF, 4, 2, 64, "fp8 window sinks"),
     ],
 )
 def test_attention(spans, dtype, heads, kv_heads, size, extras):
@@ -115,7 +121,8 @@ def test_attention(spans, dtype, heads, kv_heads, size, extras):
         kv = kv.movedim(2, 0).contiguous().movedim(0, 2)
     ours, theirs = (LayerCache(kv.clone(), stored and scales[..., 0].clone()) for _ in range(2))
     layer = random_layer(heads, size, extras)
-    qkv = torch.randn(tokens, (heads + 2 * kv_heads) * size).to(DEVICE, dtype)
+    inputs = heads * (2 if layer.output_gate else 1) + kv_heads * (1 if layer.v_from_k else 2)
+    qkv = torch.randn(tokens, inputs * size).to(DEVICE, dtype)
     tolerance = ROUNDING["fp8"] if "fp8" in extras else TOLERANCE[dtype]
     result = triton_kernels().attend(qkv, metadata, layer, ours)
     assert error(result, attention.attend(qkv, metadata, layer, theirs)) < tolerance
@@ -152,6 +159,15 @@ def test_the_plain_attention_is_transformers(extras, chunks):
     module = SimpleNamespace(num_key_value_groups=2, training=False)
     wanted, _ = eager_attention_forward(module, q, k, v, mask, scaling=0.25, softcap=layer.softcap)
     assert error(attend_in_chunks(qkv, layer, 2, 16, chunks), wanted.view(700, -1).detach()) < 1e-5
+
+
+def test_sinks_are_those_of_gpt_oss():
+    layer, qkv = random_layer(4, 16, "window sinks", device="cpu"), torch.randn(300, 8 * 16)
+    q, k, v = qkv.view(1, 300, 8, 16).transpose(1, 2).split([4, 2, 2], dim=1)
+    mask = torch.where(torch.ones(300, 300).tril().triu(-99).bool(), 0, -torch.inf)[None, None]
+    module = SimpleNamespace(num_key_value_groups=2, training=False, sinks=layer.sinks)
+    wanted, _ = modeling_gpt_oss.eager_attention_forward(module, q, k, v, mask, scaling=0.25)
+    assert error(attend_in_chunks(qkv, layer, 2, 16, [90, 1, 209]), wanted.view(300, -1)) < 1e-5
 
 
 class LargestTensor(TorchDispatchMode):

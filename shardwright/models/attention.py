@@ -19,6 +19,19 @@ from shardwright.system.errors import ShardwrightError
 _MAX_HEAD_DIM = 1 << 14
 
 
+def grouped_heads(heads: int, shared_heads: int, tp: TPRank) -> tuple[range, range]:
+    """A rank's heads, and the heads that groups of them share. Each sits with its shared head."""
+    group = heads // shared_heads
+    if tp.size <= shared_heads:
+        shared = tp.share(shared_heads)
+        return features_of(shared, group), shared
+    # With more ranks than shared heads, several ranks repeat one and divide its group.
+    sharing = split_evenly(range(tp.size), shared_heads)
+    index, ranks = next((n, ranks) for n, ranks in enumerate(sharing) if tp.rank in ranks)
+    shared = range(index, index + 1)
+    return split_evenly(features_of(shared, group), len(ranks))[ranks.index(tp.rank)], shared
+
+
 class Attention(Struct, frozen=True, kw_only=True, tag="attention"):
     input_linears: ClassVar[tuple[str, ...]] = ("qkv",)
     output_linear: ClassVar = "out"
@@ -36,6 +49,14 @@ class Attention(Struct, frozen=True, kw_only=True, tag="attention"):
     """`scaled_bfloat16` rounds the biases to bfloat16, and scales them like q.k."""
     qk_norm: NormSpec | None = None
     """Applied to each head of q and k, before rope."""
+    v_norm: bool = False
+    """Each head of v goes through `qk_norm` too, but with no weight."""
+    v_from_k: bool = False
+    """There is no v projection. The values are k as it is before its norm and rope."""
+    sinks: bool = False
+    """Each head's softmax has one more logit, which is learned and has no value."""
+    output_gate: bool = False
+    """The output is multiplied by the sigmoid of a second projection as wide as q."""
     qkv_bias: bool = False
     out_bias: bool = False
 
@@ -53,27 +74,24 @@ class Attention(Struct, frozen=True, kw_only=True, tag="attention"):
         return self.heads
 
     def rank_heads(self, tp: TPRank) -> tuple[range, range]:
-        """A rank's query heads and KV heads. A query head always sits with its KV head."""
-        group = self.heads // self.kv_heads
-        if tp.size <= self.kv_heads:
-            kv_heads = tp.share(self.kv_heads)
-            return features_of(kv_heads, group), kv_heads
-        # With more ranks than KV heads, several ranks repeat one and divide its query heads.
-        sharing = split_evenly(range(tp.size), self.kv_heads)
-        kv_head, ranks = next((n, ranks) for n, ranks in enumerate(sharing) if tp.rank in ranks)
-        kv_heads = range(kv_head, kv_head + 1)
-        heads = split_evenly(features_of(kv_heads, group), len(ranks))[ranks.index(tp.rank)]
-        return heads, kv_heads
+        """A rank's query heads and KV heads."""
+        return grouped_heads(self.heads, self.kv_heads, tp)
 
     def modules(self, hidden: int, tp: TPRank) -> list[Module]:
         q_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        q, kv = (features_of(heads, self.head_dim) for heads in self.rank_heads(tp))
+        heads, kv_heads = self.rank_heads(tp)
+        q, kv = features_of(heads, self.head_dim), features_of(kv_heads, self.head_dim)
+        inputs = {"q_gate": (q_width, q)} if self.output_gate else {}
+        inputs |= {"q": (q_width, q), "k": (kv_width, kv)}
+        if not self.v_from_k:
+            inputs["v"] = (kv_width, kv)
         modules = [
-            Module("q", "linear", (q_width, hidden), self.qkv_bias, rows=q, fused="qkv"),
-            Module("k", "linear", (kv_width, hidden), self.qkv_bias, rows=kv, fused="qkv"),
-            Module("v", "linear", (kv_width, hidden), self.qkv_bias, rows=kv, fused="qkv"),
-            Module("out", "linear", (hidden, q_width), self.out_bias, columns=q),
+            Module(name, "linear", (width, hidden), self.qkv_bias, rows=rows, fused="qkv")
+            for name, (width, rows) in inputs.items()
         ]
+        modules.append(Module("out", "linear", (hidden, q_width), self.out_bias, columns=q))
+        if self.sinks:
+            modules.append(Module("sinks", "parameter", (self.heads,), rows=heads, float32=True))
         if self.qk_norm:
             modules += [self.qk_norm.module(name, self.head_dim) for name in ("q_norm", "k_norm")]
         return modules
@@ -83,11 +101,13 @@ class Attention(Struct, frozen=True, kw_only=True, tag="attention"):
         return KVCacheSpec(len(kv_heads), self.head_dim, self.window)
 
     def peak_features(self, tp: TPRank) -> int:
-        """The fused q, k and v, the rotated q, and the output."""
+        """The fused q, k and v with any gate, the rotated q, and the output."""
         heads, kv_heads = self.rank_heads(tp)
-        return (3 * len(heads) + 2 * len(kv_heads)) * self.head_dim
+        return ((4 if self.output_gate else 3) * len(heads) + 2 * len(kv_heads)) * self.head_dim
 
     def smoothing_pairs(self) -> list[SmoothingPair]:
+        if self.v_norm or self.v_from_k:
+            return []
         values = self.kv_heads * self.head_dim
         return [SmoothingPair("qkv", "out", channels=values, groups=self.kv_heads)]
 
@@ -123,4 +143,8 @@ class Attention(Struct, frozen=True, kw_only=True, tag="attention"):
             alibi=alibi,
             q_norm=q_norm,
             k_norm=k_norm,
+            v_norm_eps=self.qk_norm.eps if self.qk_norm and self.v_norm else None,
+            v_from_k=self.v_from_k,
+            sinks=context.weights.tensors["sinks.weight"] if self.sinks else None,
+            output_gate=self.output_gate,
         )

@@ -2,17 +2,26 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
-from msgspec import Meta
+from shardwright.models.sizes import Positive, Size
 
-Positive = Annotated[float, Meta(gt=0)]
-RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope", "qwen_ntk"]
+RopeType = Literal[
+    "default", "linear", "dynamic", "llama3", "yarn", "longrope", "qwen_ntk", "proportional"
+]
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's: a query is multiplied by 1 + beta * ln(1 + position // period)."""
+
+    beta: float
+    period: Size
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """The names are those of transformers' `rope_parameters`, but for `dim` and `logn`."""
+    """The names are those of transformers' `rope_parameters`, where it has them."""
 
     dim: int
     """How many of a head's features rotate."""
@@ -28,6 +37,9 @@ class Rope:
     truncate: bool = True
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
+    partial_rotary_factor: Positive = 1.0
+    """Proportional rope spans the whole head, and only this share of its pairs turn."""
+    query_scaling: QueryScaling | None = None
     logn: bool = False
     """Queries past the trained length grow with the logarithm of their position."""
 
@@ -50,6 +62,9 @@ class Rope:
         match self.rope_type:
             case "linear":
                 return self.factor
+            case "proportional":
+                turning = int(self.partial_rotary_factor * self.dim // 2)
+                return self.factor if pair < turning else math.inf
             case "longrope":
                 return (self.long_factor if length > trained else self.short_factor)[pair]
             case "llama3":

@@ -17,6 +17,9 @@ def rotary(rope: Rope, frequencies: Tensor, positions: Tensor) -> Rotary:
     cos_sin = torch.stack([angles.cos(), angles.sin()], dim=1)
     if rope.attention_factor != 1:
         cos_sin *= rope.attention_factor
+    if scaling := rope.query_scaling:
+        periods = positions // scaling.period
+        return Rotary(cos_sin, query_scales=1 + scaling.beta * periods.log1p())
     if not rope.logn:
         return Rotary(cos_sin)
     logn = (positions + 1).log() / math.log(rope.original_max_position_embeddings)
@@ -36,6 +39,10 @@ def kernel_layer(
         alibi=alibi,
         q_norm=op.q_norm,
         k_norm=op.k_norm,
+        v_norm_eps=op.v_norm_eps,
+        v_from_k=op.v_from_k,
+        sinks=op.sinks,
+        output_gate=op.output_gate,
     )
 
 

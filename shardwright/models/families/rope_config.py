@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from shardwright.models.families.keys import Config, read_config, unsupported
-from shardwright.models.rope import Rope
+from shardwright.models.rope import QueryScaling, Rope
 from shardwright.system.errors import ShardwrightError, suggestion
 
 DEFAULT_THETA = 10000.0
@@ -19,6 +19,7 @@ TYPE_KEYS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate"),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
+    "proportional": ("factor", "partial_rotary_factor"),
 }
 """What each type of scaling reads. As in transformers, it ignores the other types' keys."""
 
@@ -56,6 +57,12 @@ class _Parameters:
     long_factor: tuple[_Factor, ...] = ()
 
 
+@dataclass(frozen=True)
+class _QueryScalingKeys:
+    llama_4_scaling_beta: _Weight
+    original_max_position_embeddings: Annotated[int, Meta(ge=1, le=1 << 24)]
+
+
 def rope_parameters(config: Config) -> Config:
     """The one mapping that transformers makes of the keys.
 
@@ -77,7 +84,9 @@ def rope_parameters(config: Config) -> Config:
 def corrected(parameters: Config, theta: float | None, scaling: Config | None) -> Config:
     """Rope parameters with the user's `model.rope_theta` and `model.rope_scaling`."""
     if scaling is not None:
-        kept = ("rope_theta", "partial_rotary_factor")
+        kept = ["rope_theta", "partial_rotary_factor"]
+        if "llama_4_scaling_beta" in parameters:  # no part of rope, though it is listed there
+            kept += ["llama_4_scaling_beta", "original_max_position_embeddings"]
         parameters = {key: parameters[key] for key in kept if key in parameters} | scaling
     return parameters if theta is None else parameters | {"rope_theta": theta}
 
@@ -86,8 +95,14 @@ def rope_type(parameters: Config) -> Any:
     return parameters.get("rope_type", parameters.get("type")) or "default"
 
 
-def read_rope(parameters: Config, head_dim: int, context: int, partial: bool = False) -> Rope:
-    """`partial` says whether the family can rotate only part of a head."""
+def read_rope(
+    parameters: Config,
+    head_dim: int,
+    context: int,
+    partial: bool = False,
+    scales_queries: bool = False,
+) -> Rope:
+    """The flags say whether the family can rotate part of a head, and has Llama 4's scaling."""
     kind = rope_type(parameters)
     if not isinstance(kind, str) or kind not in TYPE_KEYS:
         advice = suggestion(str(kind), TYPE_KEYS)
@@ -100,14 +115,15 @@ def read_rope(parameters: Config, head_dim: int, context: int, partial: bool = F
         raise ShardwrightError(f"Rope scaling of type '{kind}' needs a `factor`.")
     if keys.factor is not None and not parameters.keys() & {"rope_type", "type"}:
         raise ShardwrightError("rope_scaling has a `factor` but no `rope_type`, such as linear.")
-    if keys.partial_rotary_factor != 1 and not partial:
+    share = 1 if kind == "proportional" else keys.partial_rotary_factor
+    if share != 1 and not partial:
         raise unsupported("partial_rotary_factor", keys.partial_rotary_factor)
 
     keys = replace(keys, factor=keys.factor or context / trained, truncate=bool(keys.truncate))
     keys = replace(keys, attention_factor=keys.attention_factor or _attention_factor(kind, keys))
     rope = read_config(
         {
-            "dim": int(head_dim * keys.partial_rotary_factor),
+            "dim": int(head_dim * share),
             "rope_type": kind,
             "rope_theta": keys.rope_theta,
             "original_max_position_embeddings": trained,
@@ -122,6 +138,10 @@ def read_rope(parameters: Config, head_dim: int, context: int, partial: bool = F
         )
     if kind == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {rope.dim // 2}:
         raise ShardwrightError(f"longrope needs {rope.dim // 2} short and as many long factors.")
+    if scales_queries:
+        scaling = read_config(parameters, _QueryScalingKeys)
+        period = scaling.original_max_position_embeddings
+        return replace(rope, query_scaling=QueryScaling(scaling.llama_4_scaling_beta, period))
     return rope
 
 
