@@ -53,6 +53,8 @@ class AttentionMetadata:
     spans: list[Span]
     rotaries: Sequence[Rotary] = ()
     """For each of the model's ropes."""
+    state_slots: Tensor | None = None
+    """By req_index, where its recurrent state is. None if the model has no such state."""
     memo: dict[object, Any] = field(default_factory=dict)
     """See `once_per_step`."""
 
@@ -116,7 +118,7 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
     for span in metadata.spans:
         first = first_visible(span.position, layer.window)
         kv = _gather(metadata, cache, span, first)
-        outputs += _attend_span(queries[span.row : span.row + span.length], kv, first, layer)
+        outputs += attend_span(queries[span.row : span.row + span.length], kv, first, layer)
     output = torch.cat(outputs).flatten(1)
     if gate is not None:
         output *= gate.float().sigmoid()
@@ -138,7 +140,7 @@ def first_visible(position: int, window: int) -> int:
 
 def _gather(metadata: AttentionMetadata, cache: LayerCache, span: Span, first: int) -> Tensor:
     """float32 [2, KV heads, positions, head_dim]: a span's keys and values, from `first` on."""
-    blocks = _blocks_read(metadata, cache.group, span, first)
+    blocks = blocks_read(metadata, cache.group, span, first)
     wanted = 2, first % PAGE, span.position + span.length - first
     kv = cache.kv.index_select(2, blocks).flatten(2, 3).narrow(*wanted).float()
     if cache.scales is not None:
@@ -147,7 +149,7 @@ def _gather(metadata: AttentionMetadata, cache: LayerCache, span: Span, first: i
 
 
 @once_per_step
-def _blocks_read(metadata: AttentionMetadata, group: int, span: Span, first: int) -> Tensor:
+def blocks_read(metadata: AttentionMetadata, group: int, span: Span, first: int) -> Tensor:
     last = span.position + span.length - 1
     return metadata.block_table[group][span.req_index, first // PAGE : last // PAGE + 1]
 
@@ -160,7 +162,7 @@ def rotate_half_factors(metadata: AttentionMetadata, rope: int) -> tuple[Tensor,
 
 
 @once_per_step
-def _blocks_and_offsets(metadata: AttentionMetadata, group: int) -> tuple[Tensor, Tensor]:
+def blocks_and_offsets(metadata: AttentionMetadata, group: int) -> tuple[Tensor, Tensor]:
     slots = metadata.slot_mapping[group].long()
     return slots // PAGE, slots % PAGE
 
@@ -190,7 +192,7 @@ def _rotate_and_store(
         if (query_scales := metadata.rotaries[layer.rope].query_scales) is not None:
             queries *= query_scales[:, None, None]
     new = heads[:, q_end:].view(len(qkv), 2, kv_heads, head_dim).permute(1, 2, 0, 3)
-    blocks, offsets = _blocks_and_offsets(metadata, cache.group)
+    blocks, offsets = blocks_and_offsets(metadata, cache.group)
     if cache.scales is not None:
         new, scales = round_rows(new, cache.kv.dtype)
         cache.scales[:, :, blocks, offsets] = scales[..., 0]
@@ -198,7 +200,7 @@ def _rotate_and_store(
     return queries
 
 
-def _attend_span(queries: Tensor, kv: Tensor, first: int, layer: Attention) -> list[Tensor]:
+def attend_span(queries: Tensor, kv: Tensor, first: int, layer: Attention) -> list[Tensor]:
     """`kv` starts at position `first` and ends with the queries' own. Returns tiles of rows."""
     count, length = queries.shape[0], kv.shape[2]
     needs_scores = layer.softcap is not None or layer.sinks is not None

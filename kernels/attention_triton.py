@@ -25,6 +25,7 @@ _PAGE = tl.constexpr(PAGE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _GAIN = tl.constexpr(128.0)  # keeps p times an 8-bit cache's scales within float16's normal range
 _MAX_SPLITS = 64
+_MAX_LATENT_GROUP = 16  # heads in one program, whose accumulators are each as wide as a latent
 
 
 class Tiling(NamedTuple):
@@ -38,7 +39,20 @@ class Tiling(NamedTuple):
 
 def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache) -> Tensor:
     gate, qkv = split_gate(qkv, layer, cache)
-    queries = rotate_and_store(qkv, metadata, layer, cache)
+    return attend_cached(
+        rotate_and_store(qkv, metadata, layer, cache), metadata, layer, cache, gate
+    )
+
+
+def attend_cached(
+    queries: Tensor,
+    metadata: AttentionMetadata,
+    layer: Attention,
+    cache: LayerCache,
+    gate: Tensor | None = None,
+    rope_queries: Tensor | None = None,
+) -> Tensor:
+    """The step's keys are in the cache. With `rope_queries` it is a latent cache."""
     out = torch.empty_like(queries)
     block_table = metadata.block_table[cache.group]
     shared: dict[str, Any] = cache_arguments(layer, cache) | {
@@ -49,6 +63,9 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
         "ReqIndices": metadata.req_indices,
         "Positions": metadata.positions,
         "Alibi": layer.alibi,
+        "RopeQueries": rope_queries,
+        "ROPE_DIM": 0,
+        "BLOCK_R": 0,
         "Sinks": layer.sinks,
         "Gate": gate,
         "GATE_STRIDE": 0 if gate is None else gate.stride(0),
@@ -56,12 +73,14 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
         "WINDOW": layer.window,
         "SOFTCAP": layer.softcap,
     }
+    if rope_queries is not None:
+        shared |= _latent_arguments(*queries.shape[1:], rope_queries.shape[2])
     kv_heads, block_d = shared["KV_HEADS"], shared["BLOCK_D"]
     group, num_decodes = layer.heads // kv_heads, metadata.num_decodes
-    decode, prefill = _tilings(block_d, qkv.dtype.itemsize, group)
+    decode, prefill = _tilings(block_d, queries.dtype.itemsize, group)
     if num_decodes:
         splits = min(_MAX_SPLITS, max(1, 2 * launch.num_sms() // (num_decodes * kv_heads)))
-        partial, counters = _split_scratch(qkv.device, decode.block_m, block_d)
+        partial, counters = _split_scratch(queries.device, decode.block_m, block_d)
         _attend[num_decodes, kv_heads, splits](
             Tiles=None, Partial=partial, Counters=counters, **_options(decode), **shared
         )
@@ -71,6 +90,19 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
             Tiles=tiles, Partial=None, Counters=None, **_options(prefill), **shared
         )
     return out
+
+
+@memoize
+def _latent_arguments(heads: int, kv_rank: int, rope_dim: int) -> dict[str, int]:
+    """Groups of heads take the place of KV heads, and all read the same latents."""
+    group = max(size for size in range(1, _MAX_LATENT_GROUP + 1) if heads % size == 0)
+    return {
+        "KV_HEADS": heads // group,
+        "HEAD_DIM": kv_rank,
+        "BLOCK_D": max(16, triton.next_power_of_2(kv_rank)),
+        "ROPE_DIM": rope_dim,
+        "BLOCK_R": max(16, triton.next_power_of_2(rope_dim)),
+    }
 
 
 @memoize
@@ -141,7 +173,8 @@ def _attend(
     Queries: Value, Out: Value, Cache: Value, Scales: Value, BlockTable: Value, ReqIndices: Value,
     Positions: Value, Alibi: Value, Sinks: Value, Gate: Value, Tiles: Value, Partial: Value,
     Counters: Value, scale: Value, num_blocks: Value, head_stride: Value, table_width: Value,
-    GATE_STRIDE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+    RopeQueries: Value, ROPE_DIM: tl.constexpr, BLOCK_R: tl.constexpr, GATE_STRIDE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -173,10 +206,24 @@ def _attend(
     q = tl.load(Queries + offsets, mask, other=0.0)
     if Scales is not None and q.dtype == tl.bfloat16:
         q = q.to(tl.float16)  # an 8-bit cache converts to it several times faster
-    k_head, v_head = kv_head.to(tl.int64), (KV_HEADS + kv_head).to(tl.int64)
-    kv = (Cache + k_head * head_stride * _PAGE, Cache + v_head * head_stride * _PAGE, block_table)
-    scales_at = (k_head * num_blocks * _PAGE, v_head * num_blocks * _PAGE)
-    query = (q, position + token, head * table_width * _PAGE, scale * _LOG2_E)
+    if RopeQueries is None:
+        k_head, v_head = kv_head.to(tl.int64), (KV_HEADS + kv_head).to(tl.int64)
+        K, V = Cache + k_head * head_stride * _PAGE, Cache + v_head * head_stride * _PAGE
+        kv, scales_at = (
+            (K, V, block_table),
+            (k_head * num_blocks * _PAGE, v_head * num_blocks * _PAGE),
+        )
+        q_rope = q  # unused
+    else:  # the latents are both keys and values, and the second of each pair is the rope keys'
+        kv, scales_at = (Cache, Cache + HEAD_DIM, block_table), (0, num_blocks * _PAGE)
+        rope_feature = tl.arange(0, BLOCK_R)[None, :]
+        rope_at = (
+            RopeQueries + ((row + token).to(tl.int64) * HEADS + head) * ROPE_DIM + rope_feature
+        )
+        q_rope = tl.load(rope_at, (token < count) & (rope_feature < ROPE_DIM), other=0.0).to(
+            q.dtype
+        )
+    query = (q, q_rope, position + token, head * table_width * _PAGE, scale * _LOG2_E)
     m_i, l_i = tl.full([BLOCK_M], -1.0e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     start += split * split_size
@@ -184,7 +231,7 @@ def _attend(
         diagonal = position // BLOCK_N * BLOCK_N
         m_i, l_i, acc = _online_softmax(
             m_i, l_i, acc, query, kv, scales_at, Scales, Alibi, start, diagonal, length,
-            BLOCK_STRIDE, HEAD_DIM, WINDOW, SOFTCAP, BLOCK_N, BLOCK_D, MASKED=False,
+            BLOCK_STRIDE, HEAD_DIM, ROPE_DIM, WINDOW, SOFTCAP, BLOCK_N, BLOCK_D, MASKED=False,
         )  # fmt: skip
         stop = length
         start = diagonal
@@ -192,7 +239,7 @@ def _attend(
         stop = tl.minimum(start + split_size, length)
     m_i, l_i, acc = _online_softmax(
         m_i, l_i, acc, query, kv, scales_at, Scales, Alibi, start, stop, length,
-        BLOCK_STRIDE, HEAD_DIM, WINDOW, SOFTCAP, BLOCK_N, BLOCK_D, MASKED=True,
+        BLOCK_STRIDE, HEAD_DIM, ROPE_DIM, WINDOW, SOFTCAP, BLOCK_N, BLOCK_D, MASKED=True,
     )  # fmt: skip
 
     if Tiles is None:  # noqa: SIM102  (settled when the kernel is compiled)
@@ -233,25 +280,39 @@ def _attend(
 def _online_softmax(
     m_i: Value, l_i: Value, acc: Value, query: Value, kv: Value, scales_at: Value, Scales: Value,
     Alibi: Value, start: Value, stop: Value, length: Value, BLOCK_STRIDE: tl.constexpr,
-    HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, MASKED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, MASKED: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Fold keys `start` to `stop` into each row's running maximum, sum and output, in base 2."""
-    q, positions, alibi_at, qk_scale = query
+    PITCH: tl.constexpr = HEAD_DIM + ROPE_DIM
+    q, q_rope, positions, alibi_at, qk_scale = query
     K, V, block_table = kv
     feature = tl.arange(0, BLOCK_D)[None, :]
     for first in range(start, stop, BLOCK_N):
         keys = first + tl.arange(0, BLOCK_N)
         block = tl.load(block_table + first // _PAGE).to(tl.int64)
         in_block = tl.arange(0, BLOCK_N) if BLOCK_N == _PAGE else keys - first // _PAGE * _PAGE
-        offsets = block * (BLOCK_STRIDE * _PAGE) + (in_block[:, None] * HEAD_DIM + feature)
+        offsets = block * (BLOCK_STRIDE * _PAGE) + (in_block[:, None] * PITCH + feature)
         written = keys < length if MASKED else tl.full([BLOCK_N], True, tl.int1)
         k = tl.load(K + offsets, written[:, None] & (feature < HEAD_DIM), other=0.0)
-        v = tl.load(V + offsets, written[:, None] & (feature < HEAD_DIM), other=0.0)
+        if ROPE_DIM == 0:
+            v = tl.load(V + offsets, written[:, None] & (feature < HEAD_DIM), other=0.0)
+        else:
+            v = k
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         if Scales is not None:
             slots = block * _PAGE + in_block
             scores *= tl.load(Scales + scales_at[0] + slots, written, other=0.0)[None, :]
+        if ROPE_DIM > 0:
+            rope_feature = tl.arange(0, q_rope.shape[1])[None, :]
+            rope_at = (
+                V + block * (BLOCK_STRIDE * _PAGE) + (in_block[:, None] * PITCH + rope_feature)
+            )
+            k_rope = tl.load(rope_at, written[:, None] & (rope_feature < ROPE_DIM), other=0.0)
+            rope_scores = tl.dot(q_rope, tl.trans(k_rope.to(q.dtype)), input_precision="ieee")
+            if Scales is not None:
+                rope_scores *= tl.load(Scales + scales_at[1] + slots, written, other=0.0)[None, :]
+            scores += rope_scores
         # The true scores are `scores * factor`. Left apart, the product fuses into exp2's argument.
         factor = qk_scale
         if SOFTCAP is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
@@ -267,6 +328,7 @@ def _online_softmax(
         p, alpha = tl.exp2(scores * factor - m_new[:, None]), tl.exp2(m_i - m_new)
         m_i, l_i = m_new, l_i * alpha + tl.sum(p, 1)
         if Scales is not None:
-            p *= _GAIN * tl.load(Scales + scales_at[1] + slots, written, other=0.0)[None, :]
+            v_scales_at = scales_at[1] if ROPE_DIM == 0 else scales_at[0]
+            p *= _GAIN * tl.load(Scales + v_scales_at + slots, written, other=0.0)[None, :]
         acc = tl.dot(p.to(q.dtype), v.to(q.dtype), acc * alpha[:, None], input_precision="ieee")
     return m_i, l_i, acc

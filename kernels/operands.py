@@ -13,6 +13,8 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 PAGE = 64
 """The tokens in one page of the KV cache."""
+DELTA_CHUNK = 32
+"""The tokens that a GPU solves at once in the delta rule's chunked form."""
 
 
 @dataclass(frozen=True)

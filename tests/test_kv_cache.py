@@ -34,7 +34,9 @@ TOKEN_BYTES = 62 * 2 * 16 * 128 * 2  # in bfloat16, if every layer kept every to
 def one_rank(layers, limits, dtype="bfloat16"):
     caches = dict(enumerate(layers))
     groups = cache_config.choose_groups([caches], limits.max_seq_len)
-    return CacheConfig(groups, limits, dtype), SimpleNamespace(kv_caches=lambda: caches)
+    return CacheConfig(groups, limits, dtype), SimpleNamespace(
+        kv_caches=lambda: caches, states=dict
+    )
 
 
 def allocated_bytes(cache):

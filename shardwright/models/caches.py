@@ -30,6 +30,9 @@ class SlidingWindow:
 CacheKind = FullAttention | SlidingWindow
 """How long a layer needs what it stores. Each kind has an allocator in runtime/allocators.py."""
 
+TokenShape = tuple[int, int, int]
+"""Of what a layer stores for one token: planes (keys and values), heads and width."""
+
 
 @dataclass(frozen=True)
 class KVCacheSpec:
@@ -41,14 +44,61 @@ class KVCacheSpec:
     """The most tokens that a query sees, itself included. 0 is the whole sequence."""
 
     @property
-    def vectors(self) -> int:
-        """For each token: a key and a value for each KV head. An 8-bit cache scales each."""
-        return 2 * self.kv_heads
+    def shape(self) -> TokenShape:
+        return 2, self.kv_heads, self.head_dim
+
+    @property
+    def scales_shape(self) -> TokenShape:
+        """An 8-bit cache scales each key and each value."""
+        return 2, self.kv_heads, 1
 
     @property
     def values(self) -> int:
         """For each token."""
-        return self.vectors * self.head_dim
+        return math.prod(self.shape)
 
     def kind(self, max_seq_len: int) -> CacheKind:
         return SlidingWindow(self.window) if 0 < self.window < max_seq_len else FullAttention()
+
+
+@dataclass(frozen=True)
+class LatentCacheSpec:
+    """One layer's latents, each followed by the rope key that all heads share."""
+
+    kv_rank: int
+    rope_dim: int
+
+    @property
+    def shape(self) -> TokenShape:
+        return 1, 1, self.values
+
+    @property
+    def scales_shape(self) -> TokenShape:
+        """An 8-bit cache scales the latent and the rope key apart."""
+        return 2, 1, 1
+
+    @property
+    def values(self) -> int:
+        """For each token."""
+        return self.kv_rank + self.rope_dim
+
+    def kind(self, max_seq_len: int) -> CacheKind:
+        return FullAttention()
+
+
+PagedCacheSpec = KVCacheSpec | LatentCacheSpec
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """One layer's recurrent state for one request on one rank. It is float32 in every model."""
+
+    matrices: tuple[int, int, int]
+    """Heads, key_dim and value_dim."""
+    conv_inputs: tuple[int, int]
+    """Taps and channels."""
+
+    @property
+    def values(self) -> int:
+        """For each request."""
+        return math.prod(self.matrices) + math.prod(self.conv_inputs)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardwright.models.caches import KVCacheSpec
+from shardwright.models.caches import PagedCacheSpec, StateSpec
 from shardwright.models.parallel import Parallel, TPRank, split_evenly
 from shardwright.models.spec import ModelSpec
 from shardwright.system.errors import ShardwrightError
@@ -32,8 +32,15 @@ class RankLayout:
     def vocab(self) -> range:
         return self.spec.rank_vocab(self.tp)
 
-    def kv_caches(self) -> dict[int, KVCacheSpec]:
-        """By layer."""
+    def kv_caches(self) -> dict[int, PagedCacheSpec]:
+        """By layer, of those that keep something for each token."""
+        return {n: one for n, one in self._caches().items() if not isinstance(one, StateSpec)}
+
+    def states(self) -> dict[int, StateSpec]:
+        """By layer, of those that keep a recurrent state."""
+        return {n: one for n, one in self._caches().items() if isinstance(one, StateSpec)}
+
+    def _caches(self) -> dict[int, PagedCacheSpec | StateSpec]:
         return {layer: self.spec.layers[layer].mixer.cache(self.tp) for layer in self.layers}
 
 

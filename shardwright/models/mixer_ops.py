@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeAlias, TypeVar
 
-from shardwright.kernels.operands import Norm
-from shardwright.models.caches import KVCacheSpec
+from shardwright.kernels.operands import Linear, Norm
+from shardwright.models.caches import KVCacheSpec, LatentCacheSpec, StateSpec
 from shardwright.models.rope import Rope
 
 T = TypeVar("T")
@@ -45,5 +45,34 @@ class PagedAttention(Generic[T]):
     """The input begins with a gate as wide as q."""
 
 
-MixerOp: TypeAlias = PagedAttention[T]
-"""A new kind joins this as a union. Whoever runs it dispatches on its type."""
+@dataclass(frozen=True, kw_only=True)
+class PagedLatentAttention(Generic[T]):
+    """From [tokens, heads * (nope + rope)] and [tokens, latent + rope] to [tokens, heads * v]."""
+
+    layer: int
+    heads: int
+    cache: LatentCacheSpec
+    nope_dim: int
+    scale: float
+    rope: Rope
+    interleaved_rope: bool
+    kv_norm: Norm[T]
+    kv_b: Linear[T]
+    """From the latent to each head's key, less its rope part, and then its value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaRule(Generic[T]):
+    """From [tokens, q + k + v + z] and [tokens, b + a] to [tokens, v]."""
+
+    layer: int
+    cache: StateSpec
+    key_heads: int
+    conv: T
+    a_log: T
+    dt_bias: T
+    out_norm: Norm[T]
+
+
+MixerOp: TypeAlias = PagedAttention[T] | PagedLatentAttention[T] | GatedDeltaRule[T]
+"""runtime/mixers.py finds the kernel for each."""

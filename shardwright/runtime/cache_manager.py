@@ -1,14 +1,16 @@
 """The scheduler's side of the KV cache: every group's blocks for each running sequence."""
 
+from collections.abc import Collection
 from itertools import chain, zip_longest
 
 import numpy as np
 
 from shardwright.kernels.operands import PAGE
-from shardwright.runtime.allocators import allocator_for
+from shardwright.runtime.allocators import Allocator, allocator_for
 from shardwright.runtime.block_pool import NULL_BLOCK, BlockPool
 from shardwright.runtime.cache_config import CacheConfig
 from shardwright.runtime.sequence import Sequence
+from shardwright.runtime.state_manager import StateManager
 
 _HOST_EXPIRED_PAGES = 24
 """What has left a window stays in the prefix cache, for prompts that branch off there. On a GPU
@@ -27,6 +29,8 @@ class KVCacheManager:
         self._allocators = [
             allocator_for(kind, self._pool, group) for group, kind in enumerate(self._kinds)
         ]
+        slots = config.state_slots(pages)
+        self.states = StateManager(slots) if slots else None
         self.block_table = np.zeros(
             (groups, limits.max_batch_size, limits.sequence_pages), np.int32
         )
@@ -37,9 +41,15 @@ class KVCacheManager:
 
     def admit(self, sequence: Sequence, req_index: int, spare_pages: int) -> bool:
         """Start a sequence from its longest cached prefix, if all its known tokens will fit."""
+        if self.states and not self.states.num_free:
+            return False
         known = len(sequence.tokens)
         block_hashes = sequence.hash_blocks(sequence.reusable_tokens // PAGE)
-        count = self._match_prefix(block_hashes, sequence.reusable_tokens // PAGE)
+        count = shared = _match_prefix(
+            self._allocators, block_hashes, sequence.reusable_tokens // PAGE
+        )
+        if self.states:
+            count = _match_prefix([*self._allocators, self.states], block_hashes, shared)
         sequence.blocks = [one.acquire_prefix(block_hashes, count) for one in self._allocators]
         chunk = min(known - count * PAGE, self.limits.max_batch_tokens)
         needed = sum(
@@ -53,6 +63,8 @@ class KVCacheManager:
         sequence.num_cached_blocks = count
         sequence.num_computed_tokens = sequence.num_allocated_tokens = count * PAGE
         self.block_table[:, req_index, :count] = sequence.blocks
+        if self.states:
+            self.states.admit(sequence, shared)
         return True
 
     def allocate(self, sequence: Sequence, stop: int) -> bool:
@@ -80,19 +92,26 @@ class KVCacheManager:
                     self._pool.cache(blocks[n], (group, block_hashes[n]))
             self._allocators[group].release(blocks, sequence.num_computed_tokens)
         sequence.num_cached_blocks = full
+        if self.states:
+            self.states.commit(sequence)
 
     def free(self, sequence: Sequence) -> None:
         """A prefix is no use without its start, so the last blocks are the first to be evicted."""
         in_order = chain.from_iterable(zip_longest(*sequence.blocks, fillvalue=NULL_BLOCK))
         self._pool.free(reversed(list(in_order)))
         sequence.blocks = []
+        if self.states:
+            self.states.free(sequence)
 
-    def _match_prefix(self, block_hashes: list[bytes], limit: int) -> int:
-        """The most blocks that every group can skip. One group's miss moves another's window."""
-        while True:
-            count = limit
-            for allocator in self._allocators:
-                count = allocator.match_prefix(block_hashes, count)
-            if count == limit or len(self._allocators) == 1:
-                return count
-            limit = count
+
+def _match_prefix(
+    caches: Collection[Allocator | StateManager], block_hashes: list[bytes], limit: int
+) -> int:
+    """The most blocks that every cache can skip. One's miss moves another's window or snapshot."""
+    while True:
+        count = limit
+        for cache in caches:
+            count = cache.match_prefix(block_hashes, count)
+        if count == limit or len(caches) == 1:
+            return count
+        limit = count

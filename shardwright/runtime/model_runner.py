@@ -11,7 +11,6 @@ from torch import Tensor
 from shardwright.backends.registry import backend_of
 from shardwright.checkpoints import safetensors
 from shardwright.engines.manifest import Manifest
-from shardwright.kernels.attention import AttentionMetadata
 from shardwright.kernels.linear import Bound, normalize
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.suite import kernels_for
@@ -19,9 +18,10 @@ from shardwright.models.layout import RankLayout
 from shardwright.models.mixer_ops import MixerOp
 from shardwright.models.ops import DenseBlock
 from shardwright.models.shards import part_file
-from shardwright.runtime.attention_inputs import alibi_biases, kernel_layer
+from shardwright.runtime.attention_inputs import alibi_biases
 from shardwright.runtime.collectives import Collectives
 from shardwright.runtime.kv_cache import KVCache
+from shardwright.runtime.mixers import mixer_kernel
 
 _STAGING_BYTES = 64 << 20
 
@@ -58,14 +58,14 @@ class ModelRunner:
         return self._backend.bind(block)
 
     def mixer(self, op: MixerOp[Tensor]) -> Callable[..., Tensor]:
-        alibi = self._alibi(op.alibi) if op.alibi else None
-        layer = kernel_layer(op, self._layout.spec.ropes, alibi)
+        kernel, layer = mixer_kernel(op, self.kernels, self._layout.spec.ropes, self._alibi)
+        index = op.layer  # so that a quantized tensor of `op` is not kept beside its float copy
 
-        def attend(qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
+        def mix(*inputs_and_metadata: object) -> Tensor:
             # Looked up at each call, as the cache is allocated again once its size is known.
-            return self.kernels.attend(qkv, metadata, layer, self._kv_cache.layers[op.layer])
+            return kernel(*inputs_and_metadata, layer, self._kv_cache.layers[index])
 
-        return attend
+        return mix
 
 
 def _map(path: Path) -> dict[str, Tensor]:

@@ -29,6 +29,9 @@ class RequestState:
             self._block_table = torch.zeros(
                 len(config.groups), rows, config.limits.sequence_pages, dtype=torch.int32
             )
+            self._state_slots = None
+            if layout.states():
+                self._state_slots = torch.zeros(rows, dtype=torch.int32)
             self._frequencies = [torch.zeros(rows, rope.dim // 2) for rope in self._ropes]
             self.sampler = SamplerState(
                 settings=torch.tensor([_settings(SamplingParams(temperature=0))] * rows),
@@ -45,6 +48,9 @@ class RequestState:
         settings = [_settings(new.params) for new in new_requests]
         self.sampler.settings[rows] = self._upload(settings, np.float32)
         self.sampler.seeds[rows] = self._upload([new.params.seed for new in new_requests], np.int64)
+        if self._state_slots is not None:
+            slots = [new.state_slot for new in new_requests]
+            self._state_slots[rows] = self._upload(slots, np.int32)
         for rope, table in enumerate(self._frequencies):
             table[rows] = self._upload([new.frequencies[rope] for new in new_requests], np.float32)
         for new in new_requests:
@@ -75,6 +81,7 @@ class RequestState:
                 rotary(rope, frequencies.index_select(0, req_indices), positions)
                 for rope, frequencies in zip(self._ropes, self._frequencies, strict=True)
             ],
+            state_slots=self._state_slots,
         )
         return ids.where(ids >= 0, self.sampler.last_tokens.index_select(0, req_indices)), metadata
 

@@ -79,6 +79,8 @@ class Scheduler:
     def _num_ready(self, sequence: Sequence) -> int:
         """How many of its tokens could run now."""
         known, computed = len(sequence.tokens), sequence.num_computed_tokens
+        if sequence.snapshot_positions:
+            return sequence.snapshot_positions[0] - computed
         if sequence.logits_decodes is not None:
             prefill = min(known - sequence.logits_decodes - computed, MAX_LOGITS_TOKENS)
             return max(prefill, min(known - computed, 1))
@@ -121,11 +123,14 @@ class Scheduler:
             output=seen[sequence.prompt_length :],
             frequencies=sequence.frequencies,
             cached_blocks=[blocks.copy() for blocks in sequence.blocks],
+            state_slot=sequence.state_slot,
         )
 
     def _build_step(self, work: Work, new_requests: list[NewRequest]) -> ScheduledStep:
         work.sort(key=lambda span: span[1] > 1)
         returns_logits = work[0][0].logits_decodes is not None
+        # Taken before the commits below, whose snapshots are of the states after this step.
+        state_copies = self.cache.states.take_copies() if self.cache.states else []
         ids: list[int] = []
         spans, sampled, has_options = [], [], False
         for number, (sequence, count) in enumerate(work):
@@ -133,7 +138,7 @@ class Scheduler:
             ids += sequence.tokens[start : start + count] or [FROM_DEVICE]
             spans.append((count, start, sequence.req_index))
             sequence.num_computed_tokens = start + count
-            if count > 1 or start % PAGE == 0:
+            if count > 1 or start % PAGE == 0 or sequence.snapshot_positions:
                 self.cache.commit(sequence)
             if start + count >= len(sequence.tokens) and not returns_logits:
                 sequence.num_in_flight += 1
@@ -153,6 +158,7 @@ class Scheduler:
             lengths=lengths,
             sampled=np.array(sampled, np.int64),
             new_requests=new_requests,
+            state_copies=state_copies,
             returns_logits=returns_logits,
             logits_request=logits_request,
         )

@@ -107,6 +107,10 @@ class Sequence:
     num_cached_blocks: int = 0
     """The leading blocks that are in the prefix cache, or were offered to it."""
     block_hashes: list[bytes] = field(default_factory=list)
+    state_slot: int = 0
+    """Of its recurrent state, if the model has one."""
+    snapshot_positions: list[int] = field(default_factory=list)
+    """Where steps must end, so that its state there can be kept for later sequences."""
 
     @property
     def reusable_tokens(self) -> int:

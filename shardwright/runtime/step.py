@@ -27,6 +27,8 @@ class NewRequest:
     frequencies: Frequencies
     cached_blocks: list[list[int]]
     """For each cache group, the start of its block table."""
+    state_slot: int = 0
+    """Of its recurrent state, if the model has one."""
 
 
 @dataclass
@@ -55,6 +57,8 @@ class SchedulerOutput:
     sampled: Array
     """The spans that reach the end of their sequence, and get a next token."""
     new_requests: list[NewRequest] = field(default_factory=list)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+    """Recurrent states to copy before the step, in order, as (source, destination) slots."""
     logits_request: LogitsRequest | None = None
     returns_logits: bool = False
     """Answer with every token's logits in place of samples."""

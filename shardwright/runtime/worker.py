@@ -50,7 +50,7 @@ class Worker:
         registry.check_kv_dtype(manifest.limits.kv_dtype, capability)
         self._reserved_before = torch.cuda.memory_reserved(device) if on_gpu else 0
         self._graphs: DecodeGraphs | None = None
-        kv_cache = KVCache(self.cache_config, self.layout, device)
+        self._kv_cache = kv_cache = KVCache(self.cache_config, self.layout, device)
         with memory_profile.out_of_memory_explained(device_info):
             runner = runner_type(folder, manifest, self.layout, device, collectives, kv_cache)
             self._load(runner, options.resident)
@@ -81,6 +81,8 @@ class Worker:
         count = step.tokens.shape[1]
         if step.new_requests:
             self._requests.add(step.new_requests)
+        if step.state_copies:
+            self._kv_cache.copy_states(step.state_copies)
         if not self.layout.first:
             self._collectives.receive(self._received[:count])
         # A graph samples for every row, so a prompt's lone token that gets no sample cannot use it.
