@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _INFINITY_BITS = {"float32": 0x7F800000, "float16": 0x7C00, "uint16": 0x7F80}
+_FP4_SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_FP4 = np.concatenate([_FP4_SIZES, -_FP4_SIZES])
+_FP4_PAIRS = np.stack([np.tile(_FP4, 16), _FP4.repeat(16)], axis=1).view(np.uint64).ravel()
 
 
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
@@ -51,23 +54,43 @@ def is_finite(block: Array) -> bool:
 
 def to_fp8(block: Array) -> Array:
     """The bits of the nearest e4m3, ties to even, for magnitudes to 448. Overwrites the block."""
-    bits = block.view(np.uint32)
-    signs = np.signbit(block).view(np.uint8) * np.uint8(0x80)
-    bits &= 0x7FFFFFFF
-    # Adding a power of two 2**20 times a value's own leaves that value's top four bits in the
-    # sum's lowest ones. Values below the smallest normal exponent share its spacing.
-    exponents = np.clip(block, 2.0**-6, 448).view(np.uint32)
-    exponents &= 0x7F800000
-    exponents += 20 << 23
-    block += exponents.view(np.float32)
-    exponents >>= 20
-    bits += exponents
-    codes = bits.astype(np.uint8)
-    codes -= (141 << 3) & 0xFF
-    codes |= signs
-    return codes
+    return _to_minifloat(block, sign=0x80, mantissa_bits=3, min_exponent=-6)
 
 
 def from_fp8(codes: Array) -> Array:
     halves = np.left_shift(codes.view(np.int8), 7, dtype=np.int16) & ~0x4000
     return to_float32(halves.view(np.float16)) * np.float32(256)
+
+
+def to_fp4(block: Array) -> Array:
+    """The code of the nearest e2m1, ties to even, for magnitudes to 6. Overwrites the block."""
+    return _to_minifloat(block, sign=8, mantissa_bits=1, min_exponent=0)
+
+
+def from_fp4(pairs: Array) -> Array:
+    """Twice as many columns: a byte holds two codes, the first in its low half."""
+    values: Array = _FP4_PAIRS.take(pairs, mode="wrap")
+    return values.view(np.float32)
+
+
+def from_e8m0(codes: Array) -> Array:
+    """2 ** (code - 127)"""
+    return np.ldexp(np.float32(1), np.subtract(codes, 127, dtype=np.int32))
+
+
+def _to_minifloat(block: Array, sign: int, mantissa_bits: int, min_exponent: int) -> Array:
+    bits, dropped = block.view(np.uint32), 23 - mantissa_bits
+    signs = np.signbit(block).view(np.uint8) * np.uint8(sign)
+    bits &= 0x7FFFFFFF
+    # Adding a power of two 2**dropped times a value's own leaves that value's top bits in the
+    # sum's lowest ones. Values below the smallest normal exponent share its spacing.
+    exponents = np.clip(block, 2.0**min_exponent, 448).view(np.uint32)
+    exponents &= 0x7F800000
+    exponents += dropped << 23
+    block += exponents.view(np.float32)
+    exponents >>= dropped
+    bits += exponents
+    codes = bits.astype(np.uint8)
+    codes -= ((127 + dropped + min_exponent) << mantissa_bits) & 0xFF
+    codes |= signs
+    return codes

@@ -2,32 +2,65 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, cast
 
 from shardwright.formats.dtypes import ITEM_BYTES, Dtype
 
-Element = Literal["float32", "float16", "bfloat16", "int8", "int4", "fp8"]
+Element = Literal["float32", "float16", "bfloat16", "int8", "int4", "fp8", "fp4"]
+ScaleDtype = Literal["float32", "float16", "bfloat16", "e4m3", "e8m0"]
 
-_STORAGE = {"int4": "uint8", "fp8": "float8_e4m3fn"}
+_STORAGE = {
+    "int4": "uint8",
+    "fp4": "uint8",
+    "fp8": "float8_e4m3fn",
+    "e4m3": "float8_e4m3fn",
+    "e8m0": "uint8",
+}
 
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A weight is (its element - its zero point) * its scale. A float matrix has neither."""
+    """A weight is (its element - its zero point) * its scale * its row's global scale.
+
+    A float matrix has only the elements. Every row has scales of its own, so rows can be cut and
+    stacked freely: a scale that several rows share is repeated.
+    """
 
     element: Element
-    """int4 is stored as q + 8, two to a byte, with the even column in the low half."""
+    """int4 is stored as q + 8 and fp4 as an e2m1 code: two to a byte, the even column low."""
     group_size: int | None = None
     """The columns of a row that share a scale. None is the whole row."""
-    scale_dtype: Dtype | None = None
+    scale_dtype: ScaleDtype | None = None
+    """e8m0 is a byte s that stands for 2 ** (s - 127)."""
     zero_point: bool = False
     """Zero points have the shape and the dtype of the scales."""
     activations: Literal["int8", "fp8"] | None = None
     """What the input may be quantized to, with a scale for each token. None is weight-only."""
+    dtype: Dtype | None = None
+    """Of the input and the output, if the scales have another."""
+    block_rows: int = 1
+    """The consecutive rows of the published matrix that share their scales."""
 
     @property
     def is_quantized(self) -> bool:
         return self.scale_dtype is not None
+
+    @property
+    def has_global_scale(self) -> bool:
+        """e4m3 scales have a short range, which a float32 for each row moves."""
+        return self.scale_dtype == "e4m3"
+
+    @property
+    def compute_dtype(self) -> Dtype:
+        """Of the input and the output."""
+        return cast(Dtype, self.dtype or self.scale_dtype or self.element)
+
+    @property
+    def name(self) -> str:
+        """As `quantize` calls it."""
+        if self.element == "fp4":
+            return "nvfp4" if self.has_global_scale else "mxfp4"
+        return "fp8-block" if self.element == "fp8" and self.group_size else self.element
 
     @property
     def storage(self) -> str:
@@ -35,9 +68,15 @@ class WeightFormat:
         return storage_dtype(self.element)
 
     @property
+    def scale_storage(self) -> str:
+        """The dtype of the stored scales."""
+        assert self.scale_dtype
+        return storage_dtype(self.scale_dtype)
+
+    @property
     def values_per_item(self) -> int:
         """The weights in one item of the stored tensor."""
-        return 2 if self.element == "int4" else 1
+        return 2 if self.element in ("int4", "fp4") else 1
 
     @property
     def bits(self) -> int:
@@ -55,8 +94,31 @@ class WeightFormat:
         return math.gcd(self.group_size, columns.start, columns.stop)
 
     def num_groups(self, columns: int) -> int:
-        return columns // (self.group_size or columns)
+        """The last may be partial."""
+        return math.ceil(columns / (self.group_size or columns))
 
 
 def storage_dtype(element: str) -> str:
     return _STORAGE.get(element, element)
+
+
+def fp8(
+    dtype: Dtype,
+    block: tuple[int, int] | None = None,
+    activations: Literal["fp8"] | None = None,
+) -> WeightFormat:
+    """FP8 with float32 scales: one for each block of (rows, columns), or else for each row."""
+    rows, columns = block or (1, None)
+    own = None if dtype == "float32" else dtype
+    return WeightFormat(
+        "fp8", columns, "float32", activations=activations, dtype=own, block_rows=rows
+    )
+
+
+def mxfp4(dtype: Dtype) -> WeightFormat:
+    """The Open Compute Project's microscaling FP4."""
+    return WeightFormat("fp4", group_size=32, scale_dtype="e8m0", dtype=dtype)
+
+
+def nvfp4(dtype: Dtype) -> WeightFormat:
+    return WeightFormat("fp4", group_size=16, scale_dtype="e4m3", dtype=dtype)
