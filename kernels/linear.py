@@ -19,7 +19,7 @@ FP8_MAX = 448.0
 INT8_REACH = 127.50002
 """compressed-tensors' 127.5, and a little more so that a negative peak is never a tie."""
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -29,8 +29,10 @@ _ZERO = torch.zeros(())
 
 
 def normalize(x: Tensor, norm: Norm[Tensor]) -> Tensor:
-    if norm.unit_offset:  # in 16 bits, 1 + weight would lose most of a small weight
-        return normalize(x.float(), _in_float32(norm)).to(x.dtype)
+    """In the weight's dtype. `x` may be float32, as a sum of ranks is."""
+    # In 16 bits, 1 + weight would lose most of a small weight.
+    if norm.unit_offset or x.dtype != norm.weight.dtype:
+        return normalize(x.float(), _in_float32(norm)).to(norm.weight.dtype)
     if norm.bias is not None:
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
     if x.is_cpu and x.numel() == x.shape[-1]:  # rms_norm is a dozen operators there
@@ -126,9 +128,9 @@ def linear(
         y += layer.bias
     if layer.activation and layer.gated:
         gate, up = y.chunk(2, dim=-1)
-        y = _ACTIVATIONS[layer.activation](gate).mul_(up)
+        y = ACTIVATIONS[layer.activation](gate).mul_(up)
     elif layer.activation:
-        y = _ACTIVATIONS[layer.activation](y)
+        y = ACTIVATIONS[layer.activation](y)
     if residual is not None:
         y += residual
     return y if y.dtype == x.dtype else y.to(x.dtype)

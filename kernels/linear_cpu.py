@@ -23,7 +23,7 @@ def bind(layer: Linear[Tensor]) -> plain.Bound:
 
 
 def bind_as_stored(layer: Linear[Tensor]) -> plain.Bound:
-    return partial(plain.linear, layer=layer, multiply=_multiply_as_stored)
+    return partial(plain.linear, layer=layer, multiply=multiply_as_stored)
 
 
 def bind_embedding_bag(layer: Linear[Tensor]) -> plain.Bound:
@@ -63,7 +63,7 @@ class _RepackedOnReuse:
         return self._run(x, residual)
 
 
-def _multiply_as_stored(x: Tensor, layer: Linear[Tensor]) -> Tensor:
+def multiply_as_stored(x: Tensor, layer: Linear[Tensor]) -> Tensor:
     if not layer.format.is_quantized and (len(x) <= _SHORT or x.dtype == torch.float32):
         return F.linear(x, layer.weight)
     return plain.matmul(x, layer)

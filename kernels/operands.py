@@ -1,7 +1,7 @@
 """Descriptions of operands, over real tensors or mere shapes. Using them needs no torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from shardwright.formats.dtypes import Dtype
@@ -89,3 +89,57 @@ class Linear(Generic[T]):
             normed=self.norm is not None,
             gated=self.gated,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a router's logits choose a token's experts, and weigh them."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True
+    """The chosen scores are divided by their sum."""
+    groups: int = 1
+    top_groups: int = 1
+    """Experts come only from so many groups: those whose two best scores have the largest sum."""
+    scale: float = 1.0
+    """The factor on the weights."""
+    logit_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """(up + 1) * gate * sigmoid(alpha * gate), with gate <= limit and |up| <= limit."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoutedExperts(Generic[T]):
+    """One rank's part of the weighted sum of each token's experts."""
+
+    routing: Routing
+    count: int
+    """Of all ranks."""
+    own: range
+    """This rank's experts, whole or in part."""
+    router: Linear[T]
+    """float32 [count, hidden]"""
+    up: Linear[T]
+    """[2 * experts * width, hidden]: each expert's gate, and then each expert's up."""
+    down: Linear[T]
+    """[experts * hidden, width]"""
+    correction: T | None = None
+    """float32 [count]. It is added to the scores for the choice, and not for the weights."""
+    expert_scale: T | None = None
+    """float32 [count]: a factor on each expert's weight."""
+    clamp: ClampedSwiglu | None = None
+    shared_gate: bool = False
+    """The router has one more row, whose sigmoid multiplies the shared expert's output."""
+
+    @property
+    def gemms(self) -> tuple[Gemm, Gemm]:
+        """Of one expert's up and down."""
+        up, down, experts = self.up.gemm, self.down.gemm, len(self.own)
+        return replace(up, rows=up.rows // experts), replace(down, rows=down.rows // experts)

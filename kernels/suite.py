@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwright.kernels import (
     attention_cpu,
     delta_rule,
+    experts,
     latent_attention,
     linear,
     linear_cpu,
@@ -18,13 +19,14 @@ from shardwright.kernels.attention import Attention, AttentionMetadata, LayerCac
 from shardwright.kernels.delta_rule import DeltaRule, LayerState
 from shardwright.kernels.latent_attention import LatentAttention
 from shardwright.kernels.linear import Bound
-from shardwright.kernels.operands import Linear, Norm
+from shardwright.kernels.operands import Linear, Norm, RoutedExperts
 from shardwright.kernels.sampling import SamplerState
 
 
 @dataclass(frozen=True)
 class Kernels:
     bind: Callable[[Linear[Tensor]], Bound]
+    bind_experts: Callable[[RoutedExperts[Tensor]], experts.BoundExperts]
     add_norm: Callable[[Tensor, Norm[Tensor] | None, Tensor], Tensor]
     attend: Callable[[Tensor, AttentionMetadata, Attention, LayerCache], Tensor]
     attend_latent: Callable[
@@ -39,6 +41,7 @@ def kernels_for(device: torch.device) -> Kernels:
         return triton_kernels()
     return Kernels(
         bind=linear_cpu.bind,
+        bind_experts=experts.bind,
         add_norm=linear.add_norm,
         attend=attention_cpu.attend,
         attend_latent=latent_attention.attend,
@@ -59,6 +62,7 @@ def triton_kernels() -> Kernels:
 
     return Kernels(
         bind=linear_gpu.bind,
+        bind_experts=experts.bind,
         add_norm=rowwise_triton.add_norm,
         attend=attention_triton.attend,
         attend_latent=latent_attention_triton.attend,

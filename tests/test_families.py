@@ -31,6 +31,17 @@ def test_family(shop, family):
     assert validated(shop).endswith(type(model).__name__)
 
 
+@pytest.mark.parametrize("family", tiny.RECENT)
+def test_recent_family(shop, family):
+    model = tiny.save(family, shop.folder / "model")
+    for layout in LAYOUTS:
+        with shop.engine(layout) as engine:
+            assert_matches(engine, model)
+    model.save_pretrained(shop.folder / "fused", save_original_format=False)
+    with shop.engine("model.source=fused", "parallel.tp=3") as engine:
+        assert_matches(engine, model)
+
+
 @pytest.mark.parametrize("tp", [3, 4, 5, 6])
 @pytest.mark.parametrize(
     "family", ["llama-biased-tied", "falcon-alibi", "bloom", "falcon-multi-query"]

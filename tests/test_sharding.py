@@ -22,10 +22,7 @@ from shardwright.models.layout import rank_layouts
 from shardwright.models.mlp import Mlp
 from shardwright.models.norms import NormSpec
 from shardwright.models.parallel import Parallel
-from shardwright.models.scheme import Scheme
-from shardwright.models.shards import fuse
 from shardwright.models.spec import ModelSpec
-from shardwright.models.tensors import Module
 from shardwright.planning import host
 from shardwright.quantization import rounding
 
@@ -165,16 +162,3 @@ def test_data_parallel_replicas_share_their_files(shop, llama):
         assert len({tuple(a.token_ids) for a in engine.generate([[1, 2]] * 7, temperature=0)}) == 1
         assert engine.free_pages == idle
     assert weights_of("engine") == single
-
-
-def test_experts_stack_along_a_leading_axis():
-    modules = [
-        Module(name, "linear", (16, 64), rows=range(8, 16), fused="up", expert=expert)
-        for expert in range(3)
-        for name in ("gate", "up")
-    ]
-    slices = [piece for module in modules for piece in module.slices("layer-000", 0, True)]
-    scheme = Scheme("int4", {"layer-000.up.weight": WeightFormat("int4", 32, "float16")})
-    values, scales = fuse(slices, "float16", scheme)
-    assert (values.shape, scales.shape) == ((3, 16, 32), (3, 16, 2))
-    assert len({piece.tensor.name for piece in values.slices}) == 6

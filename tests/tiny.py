@@ -61,12 +61,50 @@ CONFIGS = {
     "bloom-normed-residual": _SIZES
     | {"model_type": "bloom", "apply_residual_connection_post_layernorm": True},
 }
+_QWEN_MOE = _LLAMA | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS = _LLAMA | {"intermediate_size": 64, "num_local_experts": 5, "num_experts_per_tok": 2}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 1.5,
+}
+
+RECENT = {
+    "mixtral": _EXPERTS | {"model_type": "mixtral"},
+    "qwen2-moe": _QWEN_MOE
+    | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 64, "mlp_only_layers": [0]},
+    "qwen3-moe": _QWEN_MOE | {"model_type": "qwen3_moe", "norm_topk_prob": True, "head_dim": 32},
+    "granite": _LLAMA | _GRANITE | {"model_type": "granite"},
+    "granite-moe": _EXPERTS | _GRANITE | {"model_type": "granitemoe", "tie_word_embeddings": True},
+    "gpt-oss": _EXPERTS
+    | {
+        "model_type": "gpt_oss",
+        "head_dim": 16,
+        "sliding_window": 20,
+        "max_position_embeddings": 131072,
+    },
+    "glm4-moe": _LLAMA
+    | {
+        "model_type": "glm4_moe",
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+}
+"""Families with experts or with other mixers than attention."""
 
 
 def make(family, **changes):
     """Norms and biases are random too: ones and zeros would hide mistakes."""
     ids = {"pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[family] | ids | changes))
+    keys = (CONFIGS | RECENT)[family] | ids | changes
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(keys))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
@@ -74,6 +112,12 @@ def make(family, **changes):
         parameter.data.normal_(
             float(scale), 0.2 if parameter.ndim == 1 else 1.2 * config.hidden_size**-0.5
         )
+        if name.endswith("experts.gate_up_proj_bias"):  # so that some values are clamped
+            parameter.data[:, ::16] += 7
+            parameter.data[:, 5::16] -= 7
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer.add_(torch.randn_like(buffer), alpha=0.1)
     return model.eval()
 
 

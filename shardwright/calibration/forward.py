@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from shardwright.checkpoints.convert import Checkpoint
 from shardwright.formats.dtypes import Dtype
 from shardwright.formats.weights import WeightFormat
 from shardwright.kernels.linear import normalize
-from shardwright.kernels.operands import Linear, Norm
+from shardwright.kernels.operands import Linear, Norm, RoutedExperts
 from shardwright.kernels.suite import kernels_for
 from shardwright.models import decoder
 from shardwright.models.layer import Sublayer
@@ -26,6 +27,7 @@ from shardwright.models.tensors import EMBEDDING, TensorSpec
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.quantization.settings import windows_at_once
 from shardwright.runtime.dense_attention import mix_windows
+from shardwright.system.errors import ShardwrightError
 
 FloatWeights = dict[str, Tensor]
 """A part in float32, by the names that it has in the file of an engine with one rank."""
@@ -141,6 +143,12 @@ class _HookedOps:
 
     def mixer(self, op: MixerOp[Tensor]) -> Callable[..., Tensor]:
         return mix_windows(op, self._length)
+
+    def experts(self, op: RoutedExperts[Tensor]) -> NoReturn:
+        raise ShardwrightError("Experts cannot be calibrated yet. Use int4, int8 or fp8.")
+
+    def scale(self, x: Tensor, factor: Tensor | float) -> Tensor:
+        return x * factor
 
     def normalize(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return normalize(x, norm)

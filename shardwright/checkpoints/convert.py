@@ -1,25 +1,23 @@
 """From a source's config and headers to a spec and a view of each canonical tensor."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import get_args
 
 from shardwright.checkpoints import names, pickles, quantized, safetensors, selection
 from shardwright.checkpoints.source import Source
 from shardwright.checkpoints.stored import Stored, View
+from shardwright.checkpoints.views import LOGITS, TOKENS, Finder, joined
 from shardwright.formats.dtypes import Dtype
-from shardwright.models.config import Corrections, ModelConfig, load_config, read_model
+from shardwright.models.config import Corrections, load_config, read_model
 from shardwright.models.families.family import Family
 from shardwright.models.families.keys import Config
 from shardwright.models.families.registry import family_of
-from shardwright.models.origins import Origin, Rows
+from shardwright.models.origins import Origin
 from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
-from shardwright.models.tensors import TensorSpec
 from shardwright.system.errors import ShardwrightError
-
-_TOKENS, _LOGITS = "embedding.tokens.weight", "head.logits.weight"
 
 
 @dataclass(frozen=True)
@@ -45,38 +43,51 @@ def open_checkpoint(source: Source, corrections: Corrections) -> Checkpoint:
     else:
         stored = _merge_shards(source)
     _refuse_adapters(stored)
-    notes = [*source.selection.notes, *_drop_skipped(stored, family)]
+    notes = [*source.selection.notes, *_drop_skipped(stored, published, source.selection)]
 
     shapes = {name: view.shape for name, view in stored.items() if view.shape}
     model = read_model(published, corrections, shapes, _usual_dtype(stored))
     spec, tensors = model.spec, model.spec.tensors()
-    origins = {tensor.name: family.origin_of(tensor, model.config, spec) for tensor in tensors}
-    used = {f"{origins[_LOGITS].module}.weight"}
+    matrices = quantized.QuantizedMatrices(stored, model)
+    finder = Finder(stored, matrices, cuts_vocab=bool(corrections.vocab_size))
+    origins = {t.name: finder.layout(family.origins_of(t, model.config, spec)) for t in tensors}
+    used = {f"{origins[LOGITS].module}.weight"}
     insists_on_tying = corrections.overrides.get("tie_word_embeddings")
-    if spec.tied and not insists_on_tying and _has_own_head(stored, origins, model):
+    if spec.tied and not insists_on_tying and _has_own_head(stored, origins, matrices):
         spec = replace(spec, tied=False)
         notes.append(
             "Using the stored head, which differs from the embedding that the config ties it to. "
             "model.overrides.tie_word_embeddings=true uses the embedding."
         )
     if spec.tied:  # whichever of the two copies a file kept serves as both
-        kept = _TOKENS if f"{origins[_TOKENS].module}.weight" in stored else _LOGITS
-        origins[_TOKENS] = origins[_LOGITS] = origins[kept]
+        kept = TOKENS if f"{origins[TOKENS].module}.weight" in stored else LOGITS
+        origins[TOKENS] = origins[LOGITS] = origins[kept]
 
-    views = {t.name: _view(t, origins[t.name], stored, model, corrections) for t in tensors}
-    used |= {view.name for view in views.values()}
+    members = {tensor.name: finder.members(tensor, origins[tensor.name]) for tensor in tensors}
+    views = {name: joined(own) for name, own in members.items()}
+    found = [view for own in members.values() for view in own]
+    used |= {view.name for view in found}
     scheme = None
-    if described := quantized.described_format(model.config, spec.dtype):
+    if matrices.format:
         from shardwright.checkpoints.exactness import stored_scheme  # it needs numpy
 
-        scheme = stored_scheme(spec, described, views, stored)
-        used |= {name for v in views.values() if v.scales for name in quantized.companions(v)}
-    if leftover := [name for name in stored if name not in used and not names.is_buffer(name)]:
+        scheme = stored_scheme(spec, matrices.format, members, stored)
+    leftover = _unused(stored, used, found)
+    if leftover:
         raise ShardwrightError(
             f"The checkpoint holds {leftover[0]}, which its config has no place for "
             f"({len(leftover)} such in all). Check that the config belongs to these weights."
         )
     return Checkpoint(spec, model.config, views, scheme, (*notes, *model.notes))
+
+
+def _unused(stored: Mapping[str, View], used: set[str], found: Iterable[View]) -> list[str]:
+    modules = {view.name.removesuffix(".weight") for view in found if view.scales}
+    return [
+        name
+        for name in stored
+        if not (name in used or quantized.is_companion(name, modules) or names.is_buffer(name))
+    ]
 
 
 def _headers(source: Source) -> list[dict[str, Stored]]:
@@ -122,13 +133,14 @@ def _refuse_adapters(stored: Mapping[str, View]) -> None:
         )
 
 
-def _drop_skipped(stored: dict[str, View], family: Family) -> Iterator[str]:
+def _drop_skipped(
+    stored: dict[str, View], config: Config, chosen: selection.Selection
+) -> Iterator[str]:
     """Remove what a text engine does not need, and say so once for each such thing."""
-    dropped: Counter[str] = Counter()
-    for prefix, what in family.skipped.items():
-        for name in [name for name in stored if name.startswith(prefix)]:
-            del stored[name]
-            dropped[what] += 1
+    dropped = Counter(chosen.skipped)
+    for name, what in selection.skipped_tensors(stored, config).items():
+        del stored[name]
+        dropped[what] += 1
     return (
         f"Left out {what} ({count} tensors): only text is run." for what, count in dropped.items()
     )
@@ -141,56 +153,14 @@ def _usual_dtype(stored: Mapping[str, View]) -> str | None:
 
 
 def _has_own_head(
-    stored: Mapping[str, View], origins: Mapping[str, Origin], model: ModelConfig
+    stored: Mapping[str, View], origins: Mapping[str, Origin], matrices: quantized.QuantizedMatrices
 ) -> bool:
     """Whether a model that calls itself tied stores a head that differs, as fine-tunes can."""
-    if quantized.quantized_view(origins[_LOGITS].module, stored, model):
+    if matrices.has(origins[LOGITS].module):
         return True
-    head, tokens = (stored.get(f"{origins[name].module}.weight") for name in (_LOGITS, _TOKENS))
+    head, tokens = (stored.get(f"{origins[name].module}.weight") for name in (LOGITS, TOKENS))
     if head is None or tokens is None or head.pieces == tokens.pieces:
         return False
     from shardwright.checkpoints.reading import equal  # it needs numpy
 
     return not equal(head, tokens)
-
-
-def _view(
-    tensor: TensorSpec,
-    origin: Origin,
-    stored: Mapping[str, View],
-    model: ModelConfig,
-    corrections: Corrections,
-) -> View:
-    shape, rows = tensor.shape, origin.rows
-    view = quantized.quantized_view(origin.module, stored, model) if len(shape) == 2 else None
-    view = view or _float_view(origin.name(tensor.kind), stored, origin.transposed)
-    if origin.depthwise and len(view.shape) == 3 and view.shape[1] == 1:
-        view = replace(view, pieces=tuple(piece.select(axis=1, index=0) for piece in view.pieces))
-    by_vocab = tensor.name in (_TOKENS, _LOGITS)
-    if by_vocab and corrections.vocab_size and view.shape[:1] > shape[:1]:
-        rows = Rows(view.shape[0], 0, shape[:1], (1,))  # the user cuts off the padding
-    expected = (rows.total if rows else shape[0], *shape[1:])
-    if view.shape != expected:
-        remedy = "Set model.vocab_size, or check" if by_vocab else "Check"
-        raise ShardwrightError(
-            f"{view.name} has the shape {view.shape}, but the config gives {expected}. "
-            f"{remedy} that the config belongs to these weights and that no file is missing."
-        )
-    scales, zeros = (part and replace(part, rows=rows) for part in (view.scales, view.zeros))
-    return replace(view, rows=rows, norm_head=origin.norm_head, scales=scales, zeros=zeros)
-
-
-def _float_view(name: str, stored: Mapping[str, View], transposed: bool) -> View:
-    if name not in stored:
-        prefixed = next((other for other in stored if other.endswith(f".{name}")), None)
-        remedy = "Check that none of its files is missing."
-        if prefixed and ".layers." not in f".{prefixed}".removesuffix(name):
-            remedy = f"It has {prefixed}: save it without the prefix {prefixed.removesuffix(name)}"
-        raise ShardwrightError(f"The checkpoint lacks {name}. {remedy}")
-    view = stored[name]
-    if view.dtype not in get_args(Dtype):
-        raise ShardwrightError(
-            f"{name} is stored as {view.dtype}, with no scales in a form that is read here. If it "
-            "is quantized, use the float checkpoint that it was made from."
-        )
-    return replace(view, pieces=tuple(p.transposed() for p in view.pieces)) if transposed else view

@@ -1,6 +1,6 @@
 """Seeing, in the tensors of a quantized source, that the engine will hold the same weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,27 +16,34 @@ from shardwright.system.errors import ShardwrightError
 
 
 def stored_scheme(
-    spec: ModelSpec, described: WeightFormat, views: Mapping[str, View], stored: Mapping[str, View]
+    spec: ModelSpec,
+    described: WeightFormat,
+    members: Mapping[str, Sequence[View]],
+    stored: Mapping[str, View],
 ) -> Scheme:
-    """The format that the config describes, for the matrices that really have it."""
+    """The format that the config describes, for the matrices that really have it.
+
+    `members` has each tensor's view, or those of its experts.
+    """
     matrices = [tensor for tensor in spec.tensors() if len(tensor.shape) == 2]
-    quantized = [tensor for tensor in matrices if views[tensor.name].scales]
-    floats = {tensor.stored_name for tensor in matrices if not views[tensor.name].scales}
+    quantized = [tensor for tensor in matrices if members[tensor.name][0].scales]
+    floats = {tensor.stored_name for tensor in matrices if not members[tensor.name][0].scales}
     if not quantized:
         raise ShardwrightError(
             "config.json has a `quantization_config`, but no matrix is stored with scales. "
             "Remove the key if the weights are floats."
         )
-    used = {view.name for view in views.values()}
+    used = {view.name for own in members.values() for view in own}
     for tensor in quantized:
-        view = views[tensor.name]
-        if view.norm_head or tensor.role == "embedding":
-            refuse(f"its {view.name} too")
+        first = members[tensor.name][0]
+        if first.norm_head or tensor.role == "embedding" or tensor.float32:
+            refuse(f"its {first.name} too")
         if tensor.stored_name in floats:
-            refuse(f"{view.name}, but not a matrix that it is fused with")
-        _check_scales(view, spec.dtype)
-        _check_companions(view, stored, used, described)
-    zeros = (views[tensor.name].zeros for tensor in quantized)
+            refuse(f"{first.name}, but not a matrix that it is fused with")
+        for view in members[tensor.name]:
+            _check_scales(view, spec.dtype)
+            _check_companions(view, stored, used, described)
+    zeros = (view.zeros for tensor in quantized for view in members[tensor.name])
     zero_point = any(part and _any_nonzero(part) for part in zeros)
     return scheme_of(quantized, replace(described, zero_point=zero_point))
 

@@ -1,6 +1,6 @@
 """Sources that are already quantized: what their config says, and where their integers lie."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -87,34 +87,44 @@ def scheme_of(matrices: Iterable[TensorSpec], format: WeightFormat) -> Scheme:
     return Scheme(method, {tensor.stored_name: format for tensor in matrices})
 
 
-def quantized_view(module: str, stored: Mapping[str, View], model: ModelConfig) -> View | None:
-    """The module's integers as [outputs, inputs] with their scales, if it is stored that way."""
-    own = {
-        end: stored[name].pieces[0]
-        for end in ("weight", *_SUFFIXES)
-        if (name := f"{module}.{end}") in stored
-    }
-    if not own.keys() & {"qweight", "weight_scale"}:
-        return None
-    keys, format = _keys(model.config), described_format(model.config, model.spec.dtype)
-    if keys is None or format is None:
-        raise ShardwrightError(
-            f"{module} is quantized, but config.json has no `quantization_config`. If there is a "
-            "quantize_config.json, put its contents under that key, with a `quant_method`."
-        )
-    try:
-        found = _compressed(own, format.bits) if "weight_scale" in own else _transposed(own, keys)
-    except KeyError as error:
-        raise ShardwrightError(f"The checkpoint lacks {module}.{error.args[0]}.") from None
-    values, scales, zeros = found
-    if values.dtype != ("int32" if values.packing else format.storage):
-        raise ShardwrightError(f"{module} is stored as {values.dtype}, against its config.")
-    return _joined(f"{module}.weight", values, scales, zeros, format)
+class QuantizedMatrices:
+    """The modules that a checkpoint stores as integers with scales."""
+
+    def __init__(self, stored: Mapping[str, View], model: ModelConfig) -> None:
+        self._stored, self._keys = stored, _keys(model.config)
+        self.format = described_format(model.config, model.spec.dtype)
+
+    def has(self, module: str) -> bool:
+        return f"{module}.qweight" in self._stored or f"{module}.weight_scale" in self._stored
+
+    def view(self, module: str) -> View:
+        """As [outputs, inputs]."""
+        keys, format = self._keys, self.format
+        if keys is None or format is None:
+            raise ShardwrightError(
+                f"{module} is quantized, but config.json has no `quantization_config`. If there is "
+                "a quantize_config.json, put its contents under that key, with a `quant_method`."
+            )
+        own = {
+            end: self._stored[name].pieces[0]
+            for end in ("weight", *_SUFFIXES)
+            if (name := f"{module}.{end}") in self._stored
+        }
+        try:
+            values, scales, zeros = (
+                _compressed(own, format.bits) if "weight_scale" in own else _transposed(own, keys)
+            )
+        except KeyError as error:
+            raise ShardwrightError(f"The checkpoint lacks {module}.{error.args[0]}.") from None
+        if values.dtype != ("int32" if values.packing else format.storage):
+            raise ShardwrightError(f"{module} is stored as {values.dtype}, against its config.")
+        return _joined(f"{module}.weight", values, scales, zeros, format)
 
 
-def companions(view: View) -> list[str]:
-    """The names of the tensors that may stand beside a quantized matrix."""
-    return [f"{view.name.removesuffix('weight')}{end}" for end in _SUFFIXES]
+def is_companion(name: str, modules: Container[str]) -> bool:
+    """Whether a tensor may stand beside the matrix of one of these quantized modules."""
+    module, _, suffix = name.rpartition(".")
+    return module in modules and suffix in _SUFFIXES
 
 
 def refuse(variant: str) -> NoReturn:

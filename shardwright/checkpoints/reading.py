@@ -2,6 +2,7 @@
 
 import math
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -71,14 +72,13 @@ def _read_picked(view: View, rows: range, columns: range) -> Array:
 
 
 def _read_joined(view: View, rows: range, columns: range) -> Array:
-    wanted, blocks, start = [rows, columns], [], 0
+    wanted, blocks, edges = [rows, columns], [], view.edges
     along = wanted[view.axis]
-    for piece in view.pieces:
-        length = piece.extent[view.axis]
-        wanted[view.axis] = range(max(along.start - start, 0), min(along.stop - start, length))
+    for index in range(bisect_right(edges, along.start) - 1, bisect_left(edges, along.stop)):
+        piece, start, stop = view.pieces[index], edges[index], edges[index + 1]
+        wanted[view.axis] = range(max(along.start, start) - start, min(along.stop, stop) - start)
         if wanted[view.axis]:
             blocks.append((_read_packed if piece.packing else _read_stored)(piece, *wanted))
-        start += length
     return _join(blocks, view.axis)
 
 

@@ -1,13 +1,17 @@
 """Choosing, from the files of a folder or a Hub repository, the one set of weights to use."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from shardwright.checkpoints.names import bare_name
 from shardwright.checkpoints.stored import unreadable
-from shardwright.models.families.registry import CONFIG, PARAMS
+from shardwright.models.config import load_config
+from shardwright.models.families.keys import Config
+from shardwright.models.families.registry import CONFIG, PARAMS, family_of
 from shardwright.system import files
 from shardwright.system.errors import ShardwrightError
 
@@ -28,6 +32,8 @@ class Selection:
     weights: tuple[str, ...]
     notes: tuple[str, ...] = ()
     """What was passed over, as sentences for the user."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    """The tensors of files that hold nothing for a text engine, counted by what they are."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +64,12 @@ def select(names: Collection[str], folder: Path, source: str) -> Selection:
     config_name(names, folder, source)
     if CONFIG in names:
         for kind, single in _SINGLE.items():
-            if weights := _weights(single, names, folder):
-                return Selection(
-                    kind, CONFIG, weights, _stale_index(single, weights, names, folder)
-                )
+            index = folder / f"{single}.index.json"
+            listed, skipped = _listed(index) if index.name in names else ((), {})
+            if weights := _weights(single, listed, names, folder):
+                if index.name in names and listed != weights:
+                    return Selection(kind, CONFIG, weights, (_stale_index(index, weights),))
+                return Selection(kind, CONFIG, weights, skipped=skipped)
     parts = sorted(name for name in names if re.fullmatch(r"consolidated\.\d+\.pth", name))
     if PARAMS in names and parts:
         _require([f"consolidated.{number:02}.pth" for number in range(len(parts))], names, source)
@@ -78,12 +86,22 @@ def check_is_json(path: Path) -> None:
             raise unreadable(path, "it is not JSON")
 
 
-def _weights(single: str, names: Collection[str], folder: Path) -> tuple[str, ...]:
+def skipped_tensors(names: Iterable[str], config: Config) -> dict[str, str]:
+    """Of these bare names, those that a text engine does not need, with what each is part of."""
+    family = family_of(config)
+    prefixes = family.skipped_prefixes(family.text_config(config))
+    return {
+        name: what for name in names for prefix, what in prefixes.items() if name.startswith(prefix)
+    }
+
+
+def _weights(
+    single: str, listed: tuple[str, ...], names: Collection[str], folder: Path
+) -> tuple[str, ...]:
     if single in names:
         return (single,)
     index, sets = f"{single}.index.json", _numbered_sets(single, names)
     complete = [members for members in sets if set(members) <= set(names)]
-    listed = _listed(folder / index) if index in names else ()
     if listed and set(listed) <= set(names):
         return listed
     if len(complete) == 1:
@@ -104,16 +122,10 @@ def _weights(single: str, names: Collection[str], folder: Path) -> tuple[str, ..
     return ()
 
 
-def _stale_index(
-    single: str, weights: tuple[str, ...], names: Collection[str], folder: Path
-) -> tuple[str, ...]:
-    """A note, if there is an index and it does not list the chosen files."""
-    index = f"{single}.index.json"
-    if index not in names or _listed(folder / index) == weights:
-        return ()
+def _stale_index(index: Path, weights: tuple[str, ...]) -> str:
     return (
-        f"{index} is stale: it lists other files than {weights[0]}"
-        f"{'' if len(weights) == 1 else ' and its set'}, which was used in its place.",
+        f"{index.name} is stale: it lists other files than {weights[0]}"
+        f"{'' if len(weights) == 1 else ' and its set'}, which was used in its place."
     )
 
 
@@ -128,13 +140,19 @@ def _numbered_sets(single: str, names: Collection[str]) -> list[tuple[str, ...]]
     ]
 
 
-def _listed(index: Path) -> tuple[str, ...]:
+def _listed(index: Path) -> tuple[tuple[str, ...], dict[str, int]]:
+    """The files of an index that a text engine needs, and `Selection.skipped` for the others."""
     check_is_json(index)
-    listed = sorted(set(files.read_json(index, _Index).weight_map.values()))
-    for name in listed:
-        if Path(name).name != name:
-            raise ShardwrightError(f"{index} points outside its folder ({name}), so it is refused.")
-    return tuple(listed)
+    weight_map = files.read_json(index, _Index).weight_map
+    for file in set(weight_map.values()):
+        if Path(file).name != file:
+            raise ShardwrightError(f"{index} points outside its folder ({file}), so it is refused.")
+    check_is_json(index.with_name(CONFIG))
+    tensors = [(bare_name(name), file) for name, file in weight_map.items()]
+    skipped = skipped_tensors(dict(tensors), load_config(index.with_name(CONFIG)))
+    needed = {file for name, file in tensors if name not in skipped}
+    unread = Counter(skipped[name] for name, file in tensors if file not in needed)
+    return tuple(sorted(needed)), dict(unread)
 
 
 def _require(wanted: Collection[str], names: Collection[str], source: str) -> None:

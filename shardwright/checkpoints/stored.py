@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 from shardwright.formats.dtypes import ITEM_BYTES
@@ -21,7 +23,7 @@ class Packing:
     """One was subtracted from each value by subtracting from the whole word, so a 0 borrows."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stored:
     file: Path
     offset: int
@@ -75,12 +77,17 @@ class View:
     """[rows, groups] for a quantized matrix, whose weights are (value - zero) * scale."""
     zeros: "View | None" = None
 
+    @cached_property
+    def edges(self) -> list[int]:
+        """Where each piece starts along the axis, and where the last one ends."""
+        return [0, *accumulate(piece.extent[self.axis] for piece in self.pieces)]
+
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        shape = list(self.pieces[0].extent)
-        if shape:
-            shape[self.axis] = sum(piece.extent[self.axis] for piece in self.pieces)
-        return tuple(shape)
+        shape = self.pieces[0].extent
+        if len(self.pieces) == 1:
+            return shape
+        return (*shape[: self.axis], self.edges[-1], *shape[self.axis + 1 :])
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -32,18 +32,19 @@ def stream(
 ) -> safetensors.Stream:
     def blocks() -> Iterator[Array]:
         for piece in shard.slices:
-            for block in _slice_blocks(shard, piece, source, block_values):
-                yield block
-                advance(block.nbytes)
+            for run in piece.runs():
+                for block in _run_blocks(shard, piece, run, source, block_values):
+                    yield block
+                    advance(block.nbytes)
 
     return safetensors.Stream(shard.name, shard.dtype, shard.shape, blocks())
 
 
-def _slice_blocks(
-    shard: Shard, piece: Slice, source: QuantizedCheckpoint, size: int
+def _run_blocks(
+    shard: Shard, piece: Slice, run: range, source: QuantizedCheckpoint, size: int
 ) -> Iterator[Array]:
     tensor, columns, view = piece.tensor, piece.columns, source.view(piece.tensor)
-    real = range(piece.rows.start, min(piece.rows.stop, view.shape[0]))  # the rest is padding
+    real = range(run.start, min(run.stop, view.shape[0]))  # the rest is padding
     if shard.holds != "values":
         read = source.scales if shard.holds == "scales" else source.zeros
         width = view.shape[1] // (shard.format.group_size or len(columns))
@@ -57,7 +58,7 @@ def _slice_blocks(
     else:
         for rows in reading.row_blocks(real, len(columns), size):
             yield cast(reading.read(view, rows, columns), view, shard.dtype)
-    if padding := len(piece.rows) - len(real):
+    if padding := len(run) - len(real):
         yield np.zeros((padding, *shard.shape[1:]), numpy_dtype(shard.dtype))
 
 

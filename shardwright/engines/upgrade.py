@@ -47,8 +47,9 @@ def _spec(old: Json) -> Json:
     scales = old["score_scales"] or [None for _ in depth]
     layers = [
         {
-            "mixer": attention | {"window": windows[layer], "scale": scales[layer]},
-            "feed_forward": mlp,
+            "mixer": attention
+            | {"type": "attention", "window": windows[layer], "scale": scales[layer]},
+            "feed_forward": mlp | {"type": "mlp"},
             "norm": norm,
             **_pick(old, "parallel_residual", "shared_norm", "normed_residual"),
         }

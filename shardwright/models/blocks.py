@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NoReturn
 
-from shardwright.kernels.operands import Gemm
+from shardwright.kernels.operands import Gemm, RoutedExperts
 from shardwright.models.layer import Layer
 from shardwright.models.layout import RankLayout
 from shardwright.models.mixer_ops import MixerOp
@@ -26,6 +26,17 @@ def rank_blocks(
     layout: RankLayout, scheme: Scheme, tensor_of: Callable[[Shard], T]
 ) -> list[DenseBlock[T]]:
     """In the order in which they run, over whatever `tensor_of` gives for each shard."""
+    return _record(layout, scheme, tensor_of).blocks
+
+
+def rank_experts(layout: RankLayout, scheme: Scheme) -> list[RoutedExperts[Shard]]:
+    """Of each layer that has them. They are in no dense block."""
+    if not any(layout.spec.layers[layer].experts for layer in layout.layers):
+        return []
+    return _record(layout, scheme, lambda shard: shard).routed
+
+
+def _record(layout: RankLayout, scheme: Scheme, tensor_of: Callable[[Shard], T]) -> "_Recorder[T]":
     parts: Mapping[str, Weights[T]] = {
         part: weights_of(shards, {shard.name: tensor_of(shard) for shard in shards})
         for part, shards in rank_parts(layout, scheme).items()
@@ -36,7 +47,7 @@ def rank_blocks(
         Layer(layout.spec.layers[layer], context)
     if layout.last:
         recorder.dense(head_block(layout.spec, parts[HEAD], parts.get(EMBEDDING)))
-    return recorder.blocks
+    return recorder
 
 
 def rank_gemms(layout: RankLayout, scheme: Scheme) -> list[Gemm]:
@@ -52,10 +63,15 @@ def _not_run(*arguments: Any, **keywords: Any) -> NoReturn:
 class _Recorder(Generic[T]):
     """Ops that keep the blocks which a layer binds."""
 
-    normalize = add_norm = all_reduce = staticmethod(_not_run)
+    scale = normalize = add_norm = all_reduce = staticmethod(_not_run)
 
     def __init__(self) -> None:
         self.blocks: list[DenseBlock[T]] = []
+        self.routed: list[RoutedExperts[T]] = []
+
+    def experts(self, op: RoutedExperts[T]) -> Callable[[T, T | None, T | None], T]:
+        self.routed.append(op)
+        return _not_run
 
     def dense(self, block: DenseBlock[T]) -> Callable[[T, T | None], T]:
         self.blocks.append(block)

@@ -74,6 +74,8 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._head(hidden, None)
+        if self._spec.logit_divisor != 1:
+            logits /= self._spec.logit_divisor
         if softcap := self._spec.logit_softcap:
             logits.div_(softcap).tanh_().mul_(softcap)
         return self._runner.all_gather(logits)[:, : self._spec.vocab]

@@ -5,25 +5,29 @@ from typing import Any, ClassVar, Generic, Protocol
 
 from shardwright.kernels.operands import Norm
 from shardwright.models.attention import Attention
+from shardwright.models.experts import EXPERT_UP, Experts, ExpertsBesideMlp
 from shardwright.models.mlp import Mlp
 from shardwright.models.norms import NormSpec
 from shardwright.models.ops import Forward, LayerContext, T
 from shardwright.models.parallel import TPRank
+from shardwright.models.sizes import Positive
 from shardwright.models.smoothing import SmoothingPair
 from shardwright.models.tensors import Module
 
 # A new kind joins one of these as a union. Its tag tells it apart in a manifest.
 Mixer = Attention
-FeedForward = Mlp
+FeedForward = Mlp | Experts | ExpertsBesideMlp
 
 
 class LayerKind(Protocol):
     """What a mixer or a feed-forward part knows about itself. A mixer also has a `cache`."""
 
-    input_linears: ClassVar[tuple[str, ...]]
-    """The linear layers that read the pre-norm, by their names in a rank's file."""
     output_linear: ClassVar[str]
     """The row-parallel one, whose output is the sublayer's."""
+
+    @property
+    def input_linears(self) -> tuple[str, ...]:
+        """The linear layers that read the pre-norm, by their names in a rank's file."""
 
     @property
     def max_tp(self) -> int:
@@ -48,6 +52,8 @@ class SublayerSpec:
     body: LayerKind
     pre_norm: str
     post_norm: str | None
+    output_scale: str | None = None
+    """The module whose one value multiplies all of that."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +69,22 @@ class LayerSpec:
     """In a parallel layer, they also read it through the same norm."""
     normed_residual: bool = False
     """The residual is taken after the pre-norm instead of before it."""
+    branch_scale: Positive = 1.0
+    """The factor on each sublayer's output, before the residual is added."""
+    output_scale: bool = False
+    """A stored scalar multiplies the residual stream at the layer's end."""
+
+    @property
+    def mlp(self) -> Mlp:
+        """For a family whose feed-forward parts are all dense."""
+        assert isinstance(self.feed_forward, Mlp)
+        return self.feed_forward
+
+    @property
+    def experts(self) -> Experts | None:
+        if isinstance(self.feed_forward, ExpertsBesideMlp):
+            return self.feed_forward.experts
+        return self.feed_forward if isinstance(self.feed_forward, Experts) else None
 
     @property
     def sublayers(self) -> tuple[SublayerSpec, SublayerSpec]:
@@ -75,6 +97,7 @@ class LayerSpec:
             self.feed_forward,
             pre_norm=mixer.pre_norm if self.shared_norm else "mlp_norm",
             post_norm="mlp_post_norm" if self.post_norms else None,
+            output_scale="output_scale" if self.output_scale else None,
         )
         return mixer, feed_forward
 
@@ -85,6 +108,8 @@ class LayerSpec:
             modules += sublayer.body.modules(hidden, tp)
             if sublayer.post_norm:
                 modules.append(self.norm.module(sublayer.post_norm, hidden))
+            if sublayer.output_scale:
+                modules.append(Module(sublayer.output_scale, "buffer", (1,)))
         return list(dict.fromkeys(modules))  # a shared norm is listed once
 
     def smoothable_norms(self) -> dict[str, list[str]]:
@@ -93,6 +118,8 @@ class LayerSpec:
         if not self.normed_residual:
             for sublayer in self.sublayers:
                 readers.setdefault(sublayer.pre_norm, []).extend(sublayer.body.input_linears)
+        if isinstance(self.feed_forward, ExpertsBesideMlp):
+            readers["expert_norm"] = [EXPERT_UP]
         return readers
 
 
@@ -107,6 +134,11 @@ class Sublayer(Generic[T]):
         self._post_norm = None
         if spec.post_norm:
             self._post_norm = context.weights.norm(spec.post_norm, layer.norm)
+        self._branch_scale = layer.branch_scale
+        self._output_scale = None
+        if spec.output_scale:
+            self._output_scale = context.weights.tensors[f"{spec.output_scale}.weight"]
+        self._is_partial = not isinstance(spec.body, ExpertsBesideMlp)
         self.body = spec.body.bind(context, self._pre_norm, adds_residual)
 
     def __call__(self, x: T, stream: T, metadata: Any) -> T:
@@ -119,8 +151,15 @@ class Sublayer(Generic[T]):
     def residual(self, stream: T) -> T:
         return self._ops.normalize(stream, self._pre_norm) if self._normed_residual else stream
 
-    def finish(self, partial: T, residual: T) -> T:
-        return self._ops.add_norm(self._ops.all_reduce(partial), self._post_norm, residual)
+    def finish(self, output: T, residual: T) -> T:
+        """From the body's output on this rank."""
+        ops = self._ops
+        if self._is_partial:
+            output = ops.all_reduce(output)
+        if self._branch_scale != 1:
+            output = ops.scale(output, self._branch_scale)
+        stream = ops.add_norm(output, self._post_norm, residual)
+        return stream if self._output_scale is None else ops.scale(stream, self._output_scale)
 
 
 class Layer(Generic[T]):
@@ -129,9 +168,10 @@ class Layer(Generic[T]):
     def __init__(self, spec: LayerSpec, context: LayerContext[T]) -> None:
         self._parallel_residual = spec.parallel_residual
         # With nothing between a body and the addition, its last matmul adds the residual.
-        fuses_residual = context.tp.size == 1 and not spec.post_norms
+        plain_sum = not (spec.post_norms or spec.output_scale) and spec.branch_scale == 1
+        fuses_residual = context.tp.size == 1 and plain_sum
         # The two bodies of a parallel layer can be summed on each rank, for one all-reduce.
-        self._reduces_once = spec.parallel_residual and context.tp.size > 1 and not spec.post_norms
+        self._reduces_once = spec.parallel_residual and context.tp.size > 1 and plain_sum
         mixer, feed_forward = spec.sublayers
         self.mixer = Sublayer(spec, mixer, context, fuses_residual)
         self.feed_forward = Sublayer(

@@ -13,7 +13,12 @@ from shardwright.models.tensors import Module
 
 # Ranks are cut at a multiple of the first of these that fits, which keeps quantization groups
 # whole and rows aligned.
-_ALIGNMENTS = (128, 64, 32, 16, 8, 4, 2, 1)
+ALIGNMENTS = (128, 64, 32, 16, 8, 4, 2, 1)
+
+
+def aligned_share(width: int, tp: TPRank) -> range:
+    unit = next(n for n in ALIGNMENTS if width % n == 0 and width >= n * tp.size)
+    return features_of(tp.share(width // unit), unit)
 
 
 class Mlp(Struct, frozen=True, kw_only=True, tag="mlp"):
@@ -30,8 +35,7 @@ class Mlp(Struct, frozen=True, kw_only=True, tag="mlp"):
         return self.width
 
     def rank_features(self, tp: TPRank) -> range:
-        unit = next(n for n in _ALIGNMENTS if self.width % n == 0 and self.width >= n * tp.size)
-        return features_of(tp.share(self.width // unit), unit)
+        return aligned_share(self.width, tp)
 
     def modules(self, hidden: int, tp: TPRank) -> list[Module]:
         own = self.rank_features(tp)

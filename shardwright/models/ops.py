@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from shardwright.formats.weights import WeightFormat
-from shardwright.kernels.operands import Activation, Linear, Norm
+from shardwright.kernels.operands import Activation, Linear, Norm, RoutedExperts
 from shardwright.models.mixer_ops import MixerOp
 from shardwright.models.norms import NormSpec
 from shardwright.models.parallel import TPRank
@@ -37,6 +37,11 @@ class Ops(Protocol[T]):
 
     def mixer(self, op: MixerOp[T]) -> Callable[..., T]:
         """A function of the op's input tensors, and then of the step's attention metadata."""
+
+    def experts(self, op: RoutedExperts[T]) -> Callable[[T, T | None, T | None], T]:
+        """A function of the input, the shared expert's output and the residual."""
+
+    def scale(self, x: T, factor: T | float) -> T: ...
 
     def normalize(self, x: T, norm: Norm[T]) -> T: ...
 

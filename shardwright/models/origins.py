@@ -1,7 +1,7 @@
 """Where a checkpoint keeps a canonical module, and in which arrangement."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardwright.models.attention import Attention
 
@@ -19,7 +19,10 @@ class Rows:
 @dataclass(frozen=True)
 class Origin:
     module: str
-    """The checkpoint's name for the module, less any `model.` prefix. {} is the layer."""
+    """The checkpoint's name for the module, less any `model.` prefix.
+
+    {} is the layer, and a second {} the expert.
+    """
     rows: Rows | None = None
     transposed: bool = False
     """It is stored as [inputs, outputs]."""
@@ -29,6 +32,11 @@ class Origin:
     """It is a parameter of its parent module, named with no `.weight`."""
     depthwise: bool = False
     """It is a convolution's [channels, 1, taps], and is read as [channels, taps]."""
+    stacked: bool = False
+    """It holds all experts, along a leading axis. The other fields describe one of them."""
+
+    def of_expert(self, expert: int) -> "Origin":
+        return replace(self, module=self.module.format(expert))
 
     def name(self, kind: str) -> str:
         """Of the weight or the bias."""
@@ -37,8 +45,12 @@ class Origin:
         return self.module if kind == "weight" else f"{self.module}_{kind}"
 
 
-Origins = Mapping[str, Origin | str]
-"""By canonical module. A plain name stands for a module that is stored as it is."""
+Layouts = Origin | str | tuple[Origin | str, ...]
+"""A plain name stands for a module that is stored as it is. Of several layouts, the first is the
+published one, and the last is that of transformers' class."""
+
+Origins = Mapping[str, Layouts]
+"""By canonical module."""
 
 
 def fused(

@@ -16,10 +16,7 @@ from shardwright.system.errors import ShardwrightError
 
 @dataclass(frozen=True)
 class Shard:
-    """One tensor of a rank's file: slices of canonical tensors, stacked by rows.
-
-    Slices of several experts give it a leading axis, as [experts, rows, columns].
-    """
+    """One tensor of a rank's file: slices of canonical tensors, stacked by rows."""
 
     name: str
     dtype: str
@@ -71,15 +68,12 @@ def fuse(slices: Iterable[Slice], dtype: Dtype, scheme: Scheme) -> list[Shard]:
 def stack(name: str, slices: Sequence[Slice], dtype: Dtype, scheme: Scheme) -> list[Shard]:
     """One shard, or for a quantized matrix its values, its scales and any zero points."""
     tensor, columns = slices[0].tensor, slices[0].columns
-    rows: tuple[int, ...] = (sum(len(piece.rows) for piece in slices),)
-    if tensor.expert is not None:
-        experts = len({piece.tensor.expert for piece in slices})
-        rows = (experts, rows[0] // experts)
+    rows = sum(piece.num_rows for piece in slices)
     whole = scheme.format_of(tensor)
     if whole is None:
         if tensor.float32:
             dtype = "float32"
-        shape = rows if len(tensor.shape) == 1 else (*rows, len(columns))
+        shape = (rows,) if len(tensor.shape) == 1 else (rows, len(columns))
         return [Shard(name, dtype, shape, tuple(slices), WeightFormat(dtype))]
 
     group = whole.group_within(columns)
@@ -89,7 +83,7 @@ def stack(name: str, slices: Sequence[Slice], dtype: Dtype, scheme: Scheme) -> l
             "at an odd column. Choose another parallel.tp or int8."
         )
     format = replace(whole, group_size=None if group == len(columns) else group)
-    shape = (*rows, len(columns) // format.values_per_item)
+    shape = (rows, len(columns) // format.values_per_item)
     values = Shard(name, format.storage, shape, tuple(slices), format)
     assert format.scale_dtype
     module = name.removesuffix(".weight")
@@ -97,7 +91,7 @@ def stack(name: str, slices: Sequence[Slice], dtype: Dtype, scheme: Scheme) -> l
         values,
         name=f"{module}.scale",
         dtype=format.scale_dtype,
-        shape=(*rows, len(columns) // group),
+        shape=(rows, len(columns) // group),
         holds="scales",
     )
     if not format.zero_point:

@@ -35,6 +35,7 @@ class ModelSpec:
     final_norm: NormSpec
     tied: bool = False
     """The embedding serves as the head."""
+    logit_divisor: Positive = 1.0
     logit_softcap: Positive | None = None
     """Logits become softcap * tanh(logit / softcap)."""
 
@@ -47,6 +48,15 @@ class ModelSpec:
     def parameter_count(self) -> int:
         stored = (t for t in self.tensors() if not (self.tied and t.role == "head"))
         return sum(tensor.size for tensor in stored if tensor.role != "buffer")
+
+    @property
+    def active_parameter_count(self) -> int:
+        """Less the experts that a token does not go through."""
+        idle = 0
+        for tensor in self.tensors():
+            if tensor.experts and (experts := self.layers[tensor.layer or 0].experts):
+                idle += tensor.size // experts.count * (experts.count - experts.routing.top_k)
+        return self.parameter_count - idle
 
     def tensors(self) -> list[TensorSpec]:
         """Every tensor. A tied model's head is among them, as a second view of its embedding."""

@@ -34,8 +34,9 @@ class QuantizedCheckpoint:
     def __init__(self, checkpoint: Checkpoint, scheme: Scheme, folder: Path) -> None:
         self.checkpoint, self.scheme = checkpoint, scheme
         self._header = cache(lambda part: _header(folder / part_file(part)))
+        self.view = cache(self._view)
 
-    def view(self, tensor: TensorSpec) -> View:
+    def _view(self, tensor: TensorSpec) -> View:
         """With scales, it holds either the quantized values or the floats that round to them."""
         written, view = self._header(tensor.part), self.checkpoint.views[tensor.name]
         if stored := written.get(tensor.name):

@@ -11,8 +11,9 @@ from torch import Tensor
 from shardwright.backends.registry import backend_of
 from shardwright.checkpoints import safetensors
 from shardwright.engines.manifest import Manifest
+from shardwright.kernels.experts import BoundExperts
 from shardwright.kernels.linear import Bound, normalize
-from shardwright.kernels.operands import PAGE
+from shardwright.kernels.operands import PAGE, RoutedExperts
 from shardwright.kernels.suite import kernels_for
 from shardwright.models.layout import RankLayout
 from shardwright.models.mixer_ops import MixerOp
@@ -56,6 +57,12 @@ class ModelRunner:
 
     def dense(self, block: DenseBlock[Tensor]) -> Bound:
         return self._backend.bind(block)
+
+    def experts(self, op: RoutedExperts[Tensor]) -> BoundExperts:
+        return self.kernels.bind_experts(op)
+
+    def scale(self, x: Tensor, factor: Tensor | float) -> Tensor:
+        return x * factor
 
     def mixer(self, op: MixerOp[Tensor]) -> Callable[..., Tensor]:
         kernel, layer = mixer_kernel(op, self.kernels, self._layout.spec.ropes, self._alibi)

@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -187,4 +188,7 @@ def _check_depth(value: object) -> None:
 
 
 def _decode_path(kind: type, value: Any) -> Any:
-    return kind(value)
+    return _path(value) if kind is Path and isinstance(value, str) else kind(value)
+
+
+_path = lru_cache(Path)  # the views of a model's experts name a few files thousands of times

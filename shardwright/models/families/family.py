@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
 
 from shardwright.models.families import rope_config
-from shardwright.models.families.keys import Config
+from shardwright.models.families.keys import Config, read_config
 from shardwright.models.layer import LayerSpec
 from shardwright.models.origins import Origin, Origins
 from shardwright.models.spec import ModelSpec
@@ -26,14 +28,27 @@ class Inference:
     """It follows "because". None is for a fact that the tensors prove, which needs no mention."""
 
 
+@dataclass(frozen=True)
+class _MultiTokenKeys:
+    num_nextn_predict_layers: Annotated[int, Meta(ge=0, le=64)] | None = None
+    num_mtp_layers: Annotated[int, Meta(ge=0, le=64)] = 1
+
+    @property
+    def layers(self) -> int:
+        published = self.num_nextn_predict_layers
+        return self.num_mtp_layers if published is None else published
+
+
 class Family(ABC):
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
-    keys: ClassVar[type]
+    keys: ClassVar[type[Any]]
     """The dataclass of the config keys that it reads, with transformers' defaults."""
 
     skipped: ClassVar[Mapping[str, str]] = {}
     """Tensors that a text engine does not need: what they are, by the start of their names."""
+    multi_token_layers: ClassVar[bool] = False
+    """Its multi-token prediction (MTP) head is stored as the layers after the last."""
     exported_prefix: ClassVar[str] = "model."
     exports_quantized: ClassVar[bool] = True
     """compressed-tensors has a form only for what transformers holds in an `nn.Linear`."""
@@ -79,9 +94,30 @@ class Family(ABC):
         """The family and the config that an export is written in. It needs a class there."""
         return self, config
 
+    def skipped_prefixes(self, config: Config) -> Mapping[str, str]:
+        """`skipped`, and any multi-token head that is stored as further layers."""
+        if not self.multi_token_layers:
+            return self.skipped
+        first = read_config(config, self.keys).num_hidden_layers
+        layers = range(first, first + read_config(config, _MultiTokenKeys).layers)
+        return {**self.skipped, **{f"layers.{n}.": "the multi-token head" for n in layers}}
+
+    def origins_of(self, tensor: TensorSpec, config: Config, spec: ModelSpec) -> list[Origin]:
+        """Each layout that it may be saved in, with its layer in the module's name."""
+        layouts = self.origins(config, spec.layers[tensor.layer or 0])[tensor.module]
+        origins = [
+            Origin(layout) if isinstance(layout, str) else layout
+            for layout in (layouts if isinstance(layouts, tuple) else [layouts])
+        ]
+        return [replace(one, module=one.module.format(tensor.layer, "{}")) for one in origins]
+
     def origin_of(self, tensor: TensorSpec, config: Config, spec: ModelSpec) -> Origin:
-        """With the tensor's layer in the module's name."""
-        origin = self.origins(config, spec.layers[tensor.layer or 0])[tensor.module]
-        if isinstance(origin, str):
-            origin = Origin(origin)
-        return replace(origin, module=origin.module.format(tensor.layer, tensor.expert))
+        """In the published layout."""
+        return self.origins_of(tensor, config, spec)[0]
+
+
+def with_default_theta(config: Config, theta: float) -> Config:
+    """For a class whose rope base is not Llama's when the config names none."""
+    keys = read_config(config, rope_config.RopeKeys)
+    named = "rope_theta" in (keys.rope_scaling or keys.rope_parameters or {})
+    return config if named or config.get("rope_theta") else config | {"rope_theta": theta}

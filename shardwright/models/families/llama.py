@@ -8,7 +8,7 @@ from shardwright.models.attention import Attention
 from shardwright.models.families.family import Family
 from shardwright.models.families.keys import Config, activation, read_config
 from shardwright.models.families.rope_config import TYPE_KEYS, read_rope, rope_parameters
-from shardwright.models.layer import LayerSpec
+from shardwright.models.layer import FeedForward, LayerSpec
 from shardwright.models.mlp import Mlp
 from shardwright.models.norms import NormSpec
 from shardwright.models.origins import Origins
@@ -73,22 +73,24 @@ class CommonKeys:
         function = activation("hidden_act", self.hidden_act)
         return Mlp(width=self.intermediate_size, activation=function, gated=True, bias=bias)
 
+    def feed_forward(self, layer: int) -> FeedForward:
+        return self.mlp()
+
     def model(
         self,
         config: Config,
         rope: Rope | None,
         windows: Sequence[int] = (),
-        mlp_bias: bool = False,
         **attention: Any,
     ) -> ModelSpec:
-        """A model whose layers differ at most in their `windows`."""
+        """A model whose layers differ at most in their `windows` and their feed-forward parts."""
         layers = tuple(
             LayerSpec(
                 mixer=self.attention(rope=rope, window=window, **attention),
-                feed_forward=self.mlp(mlp_bias),
+                feed_forward=self.feed_forward(layer),
                 norm=self.norm,
             )
-            for window in windows or [0] * self.num_hidden_layers
+            for layer, window in enumerate(windows or [0] * self.num_hidden_layers)
         )
         return ModelSpec(
             family=config["model_type"],
@@ -103,21 +105,24 @@ class CommonKeys:
 
 
 @dataclass(frozen=True)
-class _Keys(CommonKeys):
+class Keys(CommonKeys):
     attention_bias: bool = False
     mlp_bias: bool = False
+
+    def feed_forward(self, layer: int) -> FeedForward:
+        return self.mlp(self.mlp_bias)
 
 
 class Llama(Family):
     title = "Llama"
     model_types = ("llama",)
-    keys = _Keys
+    keys = Keys
 
     def spec(self, config: Config) -> ModelSpec:
-        keys = read_config(config, _Keys)
+        keys = read_config(config, Keys)
         bias = keys.attention_bias
         rope = keys.rope(config)
-        return keys.model(config, rope, mlp_bias=keys.mlp_bias, qkv_bias=bias, out_bias=bias)
+        return keys.model(config, rope, qkv_bias=bias, out_bias=bias)
 
     def origins(self, config: Config, layer: LayerSpec) -> Origins:
         return NAMES
@@ -125,7 +130,7 @@ class Llama(Family):
 
 def config_of(spec: ModelSpec) -> Config:
     """The config of the Llama with a model's shapes and rope."""
-    attention, mlp = spec.layers[0].mixer, spec.layers[0].feed_forward
+    attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],

@@ -38,7 +38,7 @@ class Phi3(Family):
         return keys.model(config, rope, [keys.sliding_window or 0] * keys.num_hidden_layers)
 
     def origins(self, config: Config, layer: LayerSpec) -> Origins:
-        width = layer.feed_forward.width
+        width = layer.mlp.width
         return {
             **llama.NAMES,
             **fused("layers.{}.self_attn.qkv_proj", qkv_widths(layer.mixer)),

@@ -47,7 +47,7 @@ class Qwen1(Family):
         keys = read_config(config, _Keys)
         if not keys.scale_attn_weights:
             raise unsupported("scale_attn_weights", False)
-        common = llama.CommonKeys(
+        common = llama.Keys(
             vocab_size=keys.vocab_size,
             hidden_size=keys.hidden_size,
             intermediate_size=keys.intermediate_size // 2,
@@ -65,7 +65,7 @@ class Qwen1(Family):
             rope = replace(rope, rope_type="qwen_ntk")
         rope = replace(rope, logn=keys.use_logn_attn)
         bias = not keys.no_bias
-        return common.model(config, rope, mlp_bias=bias, qkv_bias=True, out_bias=bias)
+        return replace(common, mlp_bias=bias).model(config, rope, qkv_bias=True, out_bias=bias)
 
     def origins(self, config: Config, layer: LayerSpec) -> Origins:
         return {
