@@ -18,14 +18,14 @@ class Kernel(Protocol):
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]: ...
 
 
-class _Jit(Protocol):
+class Jit(Protocol):
     @overload
     def __call__(self, function: Callable[..., Value], /) -> Kernel: ...
     @overload
     def __call__(self, **options: list[str]) -> Callable[[Callable[..., Value]], Kernel]: ...
 
 
-jit = cast(_Jit, triton.jit)
+jit = cast(Jit, triton.jit)
 
 
 @cache
@@ -64,10 +64,3 @@ def arrives_last(Counter: Value, programs: Value) -> Value:
     if last:
         tl.store(Counter, 0)
     return last
-
-
-processors, await_previous = num_sms, pdl_wait
-
-
-def chained() -> dict[str, Any]:
-    return {name.replace("USE_PDL", "CHAINED"): value for name, value in pdl_options().items()}

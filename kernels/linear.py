@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.formats.weights import Element, storage_dtype
+from shardwright.kernels.footprints import CPU_WIDENED_VALUES
 from shardwright.kernels.operands import Activation, Linear, Norm
-from shardwright.kernels.registry import CPU_WIDENED_VALUES
 
 Bound = Callable[[Tensor, Tensor | None], Tensor]
 """A layer with its weights, as a function of the input and the residual."""

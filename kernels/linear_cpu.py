@@ -10,8 +10,8 @@ from torch import Tensor
 
 from shardwright.kernels import linear as plain
 from shardwright.kernels import registry
+from shardwright.kernels.footprints import CPU_TILE, CPU_WIDENED_VALUES
 from shardwright.kernels.operands import Linear
-from shardwright.kernels.registry import CPU_TILE, CPU_WIDENED_VALUES
 
 _BYTE_TRAILER = torch.tensor([1.0, -128.0]).view(torch.uint8)  # a row's scale and offset
 _SHORT = 6  # tokens. Past that, dequantizing the weight once for all of them is faster

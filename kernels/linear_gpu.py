@@ -1,6 +1,7 @@
 """Linear layers on a GPU: the kernel and the tiling to take for each number of tokens."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,8 +10,10 @@ from shardwright.kernels import launch, packing, registry
 from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import Gemm, Linear
 
-TOKEN_BUCKETS = (1, 16, 32, 64, 128, registry.MAX_TUNED_TOKENS)
+TOKEN_BUCKETS = (1, 8, 16, 32, 64, 128, 256, 512)
 """A step takes the config of the first bucket that holds its tokens."""
+
+_LONG_STEP = TOKEN_BUCKETS[-1] + 1
 
 
 class KernelConfig(NamedTuple):
@@ -25,17 +28,28 @@ Tuning = Mapping[str, KernelConfig]
 
 def bind(layer: Linear[Tensor], tuning: Tuning | None = None) -> Bound:
     layer = packing.repack(layer)
-    chosen = [_choose(layer, bucket, tuning or {}) for bucket in TOKEN_BUCKETS]
-    for_long_steps = configs(layer.gemm, TOKEN_BUCKETS[-1] + 1)[0]
-    bound = {config: bind_config(layer, config) for config in {*chosen, for_long_steps}}
+    chosen = {bucket: _choose(layer, bucket, tuning or {}) for bucket in buckets(layer.gemm)}
+    for_long_steps = configs(layer.gemm, _LONG_STEP)[0]
+    bound = {config: bind_config(layer, config) for config in {*chosen.values(), for_long_steps}}
 
     def run(x: Tensor, residual: Tensor | None) -> Tensor:
-        for bucket, config in zip(TOKEN_BUCKETS, chosen, strict=True):
+        for bucket, config in chosen.items():
             if len(x) <= bucket:
                 return bound[config](x, residual)
         return bound[for_long_steps](x, residual)
 
     return run
+
+
+def buckets(gemm: Gemm) -> list[int]:
+    """Without those that need no choice of their own, and so join the next."""
+    needed = []
+    for bucket, following in pairwise((*TOKEN_BUCKETS, _LONG_STEP)):
+        candidates = configs(gemm, bucket)
+        same_work = bucket < 16 or len(candidates) == 1  # tl.dot pads a step to 16 tokens
+        if not (same_work and candidates == configs(gemm, following)):
+            needed.append(bucket)
+    return needed
 
 
 def tuning_key(layer: Linear[Tensor], tokens: int) -> str:

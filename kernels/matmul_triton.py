@@ -3,8 +3,8 @@
 The weights are the left operand, so that they are unpacked in registers and never stored again.
 """
 
-from functools import cache, partial
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -35,59 +35,52 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
 
+    def grid(self, tokens: int, rows: int) -> tuple[int, int, int]:
+        return triton.cdiv(tokens, self.tokens), triton.cdiv(rows, self.rows), self.splits
 
-def bind(layer: Linear[Tensor], *items: int) -> Bound:
-    return partial(_run, layer=layer, tiling=Tiling(*items), quantize_to=None)
+    def arguments(self, grid: tuple[int, int, int], device: torch.device) -> dict[str, Any]:
+        """For one launch, with the buffers of split-K."""
+        parts = counters = None
+        if self.splits > 1:
+            parts = torch.empty(*grid, self.rows, self.tokens, dtype=torch.float32, device=device)
+            counters = _counters(device)
+        return {
+            "Parts": parts,
+            "Counters": counters,
+            "TOKENS": self.tokens,
+            "ROWS": self.rows,
+            "SPLITS": self.splits,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+def bind(layer: Linear[Tensor], *items: int, quantize_to: torch.dtype | None = None) -> Bound:
+    tiling = Tiling(*items)
+    gemm = layer.gemm
+    arguments = packing.layer_arguments(layer)
+
+    def run(x: Tensor, residual: Tensor | None) -> Tensor:
+        out = x.new_empty(len(x), gemm.outputs)
+        x, token_scales = norm_quant(x, layer.norm, quantize_to)
+        grid = tiling.grid(len(x), gemm.rows)
+        _matmul[grid](
+            X=x,
+            TokenScales=token_scales,
+            Out=out,
+            Residual=residual,
+            tokens=len(x),
+            **tiling.arguments(grid, x.device),
+            **arguments,
+            **launch.pdl_options(),
+        )
+        return out
+
+    return run
 
 
 def bind_w8a8(layer: Linear[Tensor], *items: int) -> Bound:
-    quantize_to = getattr(torch, layer.format.storage)
-    return partial(_run, layer=layer, tiling=Tiling(*items), quantize_to=quantize_to)
-
-
-def _run(
-    x: Tensor,
-    residual: Tensor | None,
-    layer: Linear[Tensor],
-    tiling: Tiling,
-    quantize_to: torch.dtype | None,
-) -> Tensor:
-    gemm = layer.gemm
-    weight, element = packing.kernel_weight(layer)
-    out = x.new_empty(len(x), gemm.outputs)
-    x, token_scales = norm_quant(x, layer.norm, quantize_to)
-    grid = (triton.cdiv(len(x), tiling.tokens), triton.cdiv(gemm.rows, tiling.rows), tiling.splits)
-    parts = counters = None
-    if tiling.splits > 1:
-        parts = x.new_empty(*grid, tiling.rows, tiling.tokens, dtype=torch.float32)
-        counters = _counters(x.device)
-    _matmul[grid](
-        X=x,
-        TokenScales=token_scales,
-        W=weight,
-        Scale=layer.scale,
-        Zero=layer.zero,
-        Out=out,
-        Bias=layer.bias,
-        Residual=residual,
-        Parts=parts,
-        Counters=counters,
-        tokens=len(x),
-        N=gemm.outputs,
-        K=gemm.columns,
-        ELEMENT=element,
-        GROUP=gemm.group_size,
-        BLOCK_K=gemm.block_k,
-        ACTIVATION=layer.activation,
-        GATED=layer.gated,
-        TOKENS=tiling.tokens,
-        ROWS=tiling.rows,
-        SPLITS=tiling.splits,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        **launch.pdl_options(),
-    )
-    return out
+    return bind(layer, *items, quantize_to=getattr(torch, layer.format.storage))
 
 
 @cache

@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
 def bind(layer: Linear[Tensor], *items: int) -> Bound:
     tiling = Tiling(*items)
     gemm = layer.gemm
-    weight, element = packing.kernel_weight(layer)
+    arguments = packing.layer_arguments(layer)
     # An RMS norm's factor can be applied after the sum. A layer norm runs as a kernel of its own.
     fused_norm = layer.norm if layer.norm and layer.norm.bias is None else None
 
@@ -30,25 +30,15 @@ def bind(layer: Linear[Tensor], *items: int) -> Bound:
         out = x.new_empty(1, gemm.outputs)
         _matvec[triton.cdiv(gemm.outputs, tiling.rows),](
             X=x if fused_norm else norm_quant(x, layer.norm)[0],
-            W=weight,
-            Scale=layer.scale,
-            Zero=layer.zero,
             Norm=fused_norm.weight if fused_norm else None,
             eps=fused_norm.eps if fused_norm else 0.0,
             Out=out,
-            Bias=layer.bias,
             Residual=residual,
-            N=gemm.outputs,
-            K=gemm.columns,
-            ELEMENT=element,
-            GROUP=gemm.group_size,
-            BLOCK_K=gemm.block_k,
-            ACTIVATION=layer.activation,
-            GATED=layer.gated,
             UNIT_OFFSET=bool(fused_norm and fused_norm.unit_offset),
             ROWS=tiling.rows,
             COLUMNS=tiling.columns,
             num_warps=tiling.warps,
+            **arguments,
             **launch.pdl_options(),
         )
         return out

@@ -74,7 +74,7 @@ class Linear(Generic[T]):
     gated: bool = False
     """The activation of the first half of the features multiplies the second half."""
     zero: T | None = None
-    """Of the scale's shape and dtype: a weight is (its value - zero) * scale."""
+    """Whole numbers, of the scale's shape and dtype: a weight is (its value - zero) * scale."""
     repacked: bool = False
     """The weight keeps its shape, but its values are in the order of `kernels/packing.py`."""
 

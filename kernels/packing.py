@@ -6,6 +6,7 @@ meets its inputs with no shuffling.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -16,6 +17,8 @@ from shardwright.kernels import launch
 from shardwright.kernels.launch import Value, jit
 from shardwright.kernels.operands import Linear
 from shardwright.kernels.registry import FP8_CAPABILITY
+
+_EXPANDED_VALUES = 4096  # by one program
 
 
 def repack(layer: Linear[Tensor]) -> Linear[Tensor]:
@@ -33,33 +36,46 @@ def repack(layer: Linear[Tensor]) -> Linear[Tensor]:
     return replace(layer, weight=weight, repacked=True)
 
 
-def kernel_weight(layer: Linear[Tensor]) -> tuple[Tensor, str]:
-    """The weight as a Triton kernel takes it, and the ELEMENT that says how to read it."""
+def layer_arguments(layer: Linear[Tensor]) -> dict[str, Any]:
+    """What every matmul kernel is told about its layer."""
+    return _weight_arguments(layer) | {
+        "Bias": layer.bias,
+        "N": layer.gemm.outputs,
+        "K": layer.gemm.columns,
+        "ACTIVATION": layer.activation,
+        "GATED": layer.gated,
+    }
+
+
+def _weight_arguments(layer: Linear[Tensor]) -> dict[str, Any]:
+    """ELEMENT says how to read W."""
+    weight = layer.weight
+    element: str = layer.format.element
     if layer.repacked:
-        return layer.weight.view(torch.int16), "int4_repacked"
-    if layer.format.element == "fp8" and launch.capability() < FP8_CAPABILITY:
-        return layer.weight.view(torch.int8), "fp8_bits"
-    return layer.weight, layer.format.element
+        weight = weight.view(torch.int16)
+        element = "int4_repacked"
+    elif element == "fp8" and launch.capability() < FP8_CAPABILITY:
+        weight = weight.view(torch.int8)
+        element = "fp8_bits"
+    return {
+        "W": weight,
+        "Scale": layer.scale,
+        "Zero": layer.zero,
+        "ELEMENT": element,
+        "GROUP": layer.gemm.group_size,
+        "BLOCK_K": layer.gemm.block_k,
+    }
 
 
 def expand(layer: Linear[Tensor], dtype: torch.dtype) -> Tensor:
     """The dequantized weight."""
     gemm = layer.gemm
-    weight, element = kernel_weight(layer)
-    out = weight.new_empty(gemm.rows, gemm.columns, dtype=dtype)
-    rows, columns = 8, 512
-    _expand[triton.cdiv(gemm.rows, rows), triton.cdiv(gemm.columns, columns)](
-        W=weight,
-        Scale=layer.scale,
-        Zero=layer.zero,
+    out = layer.weight.new_empty(gemm.rows, gemm.columns, dtype=dtype)
+    _expand[triton.cdiv(out.numel(), _EXPANDED_VALUES),](
         Out=out,
-        N=gemm.rows,
-        K=gemm.columns,
-        ELEMENT=element,
-        GROUP=gemm.group_size,
-        BLOCK_K=gemm.block_k,
-        ROWS=rows,
-        COLUMNS=columns,
+        TOTAL_BLOCKS=out.numel() // gemm.block_k,
+        BLOCKS=_EXPANDED_VALUES // gemm.block_k,
+        **_weight_arguments(layer),
     )
     return out
 
@@ -74,23 +90,29 @@ def convert(w: Value, ELEMENT: tl.constexpr, dtype: tl.constexpr) -> Value:
 
 @jit
 def _expand(
-    W: Value, Scale: Value, Zero: Value, Out: Value, N: tl.constexpr, K: tl.constexpr,
-    ELEMENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    W: Value, Scale: Value, Zero: Value, Out: Value, ELEMENT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr, TOTAL_BLOCKS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    k = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    mask = (row < N) & (k < K)
+    """Rows hold whole groups and groups whole blocks, so the matrix is one run of blocks."""
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    mask = block < TOTAL_BLOCKS
+    group = block // (GROUP // BLOCK_K)
+    scale = tl.load(Scale + group, mask).to(tl.float32)
+    zero = 0.0 if Zero is None else tl.load(Zero + group, mask).to(tl.float32)
     if ELEMENT == "int4_repacked":
         WORDS: tl.constexpr = BLOCK_K // 4
-        words = tl.load(W + row * (K // 4) + k // BLOCK_K * WORDS + k % WORDS, mask)
-        values = (((words >> (k % BLOCK_K // WORDS * 4)) & 15) - 8).to(tl.float32)
-    elif ELEMENT == "int4":
-        pairs = tl.load(W + row * (K // 2) + k // 2, mask)
-        values = (((pairs >> (k % 2 * 4)) & 15) - 8).to(tl.float32)
+        word = tl.arange(0, WORDS)[None, :]
+        words = tl.load(W + block * WORDS + word, mask).to(tl.int32)
+        for quarter in tl.static_range(4):
+            # Through a float's low bits, as the converter is slow.
+            biased = ((words >> 4 * quarter) & 15 | 0x4B000000).to(tl.float32, bitcast=True)
+            values = biased - (zero + 2.0**23 + 8)
+            tl.store(Out + block * BLOCK_K + quarter * WORDS + word, values * scale, mask)
     else:
-        values = convert(tl.load(W + row * K + k, mask), ELEMENT, tl.float32)
-    group = row * (K // GROUP) + k // GROUP
-    if Zero is not None:
-        values -= tl.load(Zero + group, mask)
-    tl.store(Out + row * K + k, values * tl.load(Scale + group, mask), mask)
+        # Runs of 8 give each thread one 16-byte store.
+        index = block * BLOCK_K + tl.max_contiguous(tl.arange(0, BLOCK_K), min(BLOCK_K, 8))[None, :]
+        if ELEMENT == "int4":
+            values = (((tl.load(W + index // 2, mask) >> index % 2 * 4) & 15) - 8).to(tl.float32)
+        else:
+            values = convert(tl.load(W + index, mask), ELEMENT, tl.float32)
+        tl.store(Out + index, (values - zero) * scale, mask)

@@ -4,15 +4,17 @@ The binding code takes its kernels from here and `plan` asks here, so the two ca
 This module is free of torch: it names a kernel's code, which is imported when a layer is bound.
 """
 
-import math
 import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib import metadata
 from typing import Any, Literal
 
-from shardwright.formats.dtypes import ITEM_BYTES, Dtype
+from shardwright.formats.dtypes import Dtype
 from shardwright.formats.weights import Element
+from shardwright.kernels import footprints
 from shardwright.kernels.operands import Gemm
 from shardwright.system.errors import ShardwrightError
 
@@ -22,23 +24,12 @@ Capability = tuple[int, int]
 FP8_CAPABILITY = (8, 9)
 """The first with fp8 instructions. Before it, fp8 weights are decoded from their bits."""
 
-MAX_SPLITS = 8
-"""Of split-K."""
-
-MAX_TUNED_TOKENS = 256
-"""Longer steps are bound by arithmetic, where cuBLAS wins."""
-
-CPU_TILE = 96
-"""The output features whose sums stay in a CPU's registers."""
-
-CPU_WIDENED_VALUES = 1 << 19
-"""The weights that a CPU dequantizes at a time, so that they are still in cache when used."""
-
 _FLOATS: tuple[Dtype, ...] = ("float32", "float16", "bfloat16")
 _HALVES: tuple[Dtype, ...] = ("float16", "bfloat16")
 _QUANTIZED: tuple[Element, ...] = ("int8", "int4", "fp8")
 _OLDEST_GPU = (7, 0)
 _NEWEST_GPU = (99, 9)
+_HOPPER = (9, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +39,7 @@ class LinearKernel:
     """Its "module:function" in this package, which takes a layer and the items of a tiling."""
     tilings: str | None = None
     """The "module:function" that lists the tilings to try for a Gemm and a number of tokens."""
-    kind: Literal["matvec", "matmul", "w8a8"] = "matmul"
+    kind: Literal["matvec", "mma", "wgmma", "matmul", "w8a8"] = "matmul"
     """Tuning chooses among kernels of one kind. Those of "w8a8" quantize the activations."""
 
     elements: tuple[Element, ...]
@@ -105,9 +96,13 @@ def check_linear(gemm: Gemm, capability: Capability | None) -> None:
 
 
 def step_bytes(gemm: Gemm, capability: Capability | None, tokens: int) -> int:
-    """The peak of one call, with its output and without its input, whatever tuning chooses."""
-    kernels = linear_kernels(gemm, capability, tokens)
-    return max(kernel.step_bytes(gemm, tokens) for kernel in kernels)
+    """The peak of a call on up to so many tokens, with its output, whatever tuning chooses."""
+    sizes = {min(tokens, kernel.max_tokens) for kernel in KERNELS}
+    return max(
+        kernel.step_bytes(gemm, size)
+        for size in sizes
+        for kernel in linear_kernels(gemm, capability, size)
+    )
 
 
 def extra_weight_bytes(gemm: Gemm, capability: Capability | None) -> int:
@@ -159,6 +154,16 @@ def _dotted(capability: Capability) -> str:
     return f"{capability[0]}.{capability[1]}"
 
 
+@cache
+def _has_gluon() -> bool:
+    """Gluon's interface still changes. With any other Triton, the portable kernels run."""
+    try:
+        version = metadata.version("triton")
+    except metadata.PackageNotFoundError:  # a machine that only plans
+        return False
+    return version.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
 def _is_w8a8(gemm: Gemm) -> bool:
     """The scales must factor out of the product: one for each token and one for each row."""
     stored = gemm.format
@@ -170,67 +175,18 @@ def _suits_cublas_w8a8(gemm: Gemm) -> bool:
     return _is_w8a8(gemm) and gemm.rows % 16 == 0 and gemm.columns % 16 == 0
 
 
-def _output_bytes(gemm: Gemm, tokens: int) -> int:
-    return tokens * gemm.outputs * ITEM_BYTES[gemm.dtype]
-
-
-def _normed_bytes(gemm: Gemm, tokens: int) -> int:
-    return tokens * gemm.columns * ITEM_BYTES[gemm.dtype] if gemm.normed else 0
-
-
-def _quantized_input_bytes(gemm: Gemm, tokens: int) -> int:
-    return tokens * (gemm.columns + 4)
-
-
-def _matvec_bytes(gemm: Gemm, tokens: int) -> int:
-    return _normed_bytes(gemm, tokens) + _output_bytes(gemm, tokens)
-
-
-def _split_k_bytes(gemm: Gemm, tokens: int) -> int:
-    """Only a layer of few tiles is split, which bounds the float32 partial sums."""
-    partial_sums = min(4 * MAX_SPLITS * (tokens + 128) * (gemm.rows + 128), 32 << 20)
-    inputs = max(_normed_bytes(gemm, tokens), _quantized_input_bytes(gemm, tokens))
-    return inputs + partial_sums + _output_bytes(gemm, tokens)
-
-
-def _cublas_bytes(gemm: Gemm, tokens: int) -> int:
-    """While it multiplies, or while a gated epilogue writes an output of its own."""
-    item = ITEM_BYTES[gemm.dtype]
-    expanded = gemm.rows * gemm.columns * item if gemm.format.is_quantized else 0
-    output = _output_bytes(gemm, tokens) if gemm.gated else 0
-    return tokens * gemm.rows * item + max(_normed_bytes(gemm, tokens) + expanded, output)
-
-
-def _scaled_product_bytes(gemm: Gemm, tokens: int) -> int:
-    product = tokens * gemm.rows * ITEM_BYTES[gemm.dtype]
-    output = _output_bytes(gemm, tokens) if gemm.gated else 0
-    return _quantized_input_bytes(gemm, tokens) + product + output
-
-
-def _wide_product_bytes(gemm: Gemm, tokens: int) -> int:
-    product = tokens * gemm.rows * 4
-    return _quantized_input_bytes(gemm, tokens) + product + _output_bytes(gemm, tokens)
-
-
-def _cpu_bytes(gemm: Gemm, tokens: int) -> int:
-    """In float32: the input and its rounding, a block of weights, the product and its epilogue."""
-    widened = 2 * max(CPU_WIDENED_VALUES, CPU_TILE * gemm.columns)
-    return 4 * (tokens * (3 * gemm.columns + 2 * gemm.rows) + widened)
-
-
-def _bag_extra_bytes(gemm: Gemm) -> int:
-    """The last tile's padding, and for each row of a tile an index, a factor and a trailer."""
-    tiles = math.ceil(gemm.rows / CPU_TILE)
-    padding = (tiles * CPU_TILE - gemm.rows) * ITEM_BYTES[gemm.format.storage]
-    trailer = 8 if gemm.format.is_quantized else 0
-    return gemm.columns * (padding + tiles * (8 + trailer)) + 4 * gemm.rows
-
-
-def _int4pack_extra_bytes(gemm: Gemm) -> int:
-    """A second copy, with a scale and an offset for each group. Long steps use the stored one."""
-    return gemm.rows * (gemm.columns // 2 + 4 * gemm.columns // gemm.group_size)
-
-
+_MMA = LinearKernel(
+    name="mma",
+    bind="mma_gluon:bind",
+    tilings="mma_gluon:tilings",
+    kind="mma",
+    elements=_QUANTIZED,
+    dtypes=_HALVES,
+    capabilities=(_HOPPER, _HOPPER),
+    accepts=lambda gemm: _has_gluon() and gemm.block_k >= 32,
+    max_tokens=8,
+    step_bytes=footprints.direct_bytes,
+)
 _TRITON_W8A8 = LinearKernel(
     name="matmul_w8a8",
     bind="matmul_triton:bind_w8a8",
@@ -240,9 +196,20 @@ _TRITON_W8A8 = LinearKernel(
     dtypes=_HALVES,
     capabilities=((8, 0), _NEWEST_GPU),
     accepts=lambda gemm: _is_w8a8(gemm) and gemm.block_k >= 32,
-    max_tokens=MAX_TUNED_TOKENS,
+    max_tokens=256,
     preferred_tokens=128,
-    step_bytes=_split_k_bytes,
+    step_bytes=footprints.split_k_bytes,
+)
+_TRITON_MATMUL = LinearKernel(
+    name="matmul",
+    bind="matmul_triton:bind",
+    tilings="tilings:for_matmul",
+    elements=(*_HALVES, *_QUANTIZED),
+    dtypes=_HALVES,
+    capabilities=((8, 0), _NEWEST_GPU),
+    accepts=lambda gemm: gemm.block_k >= (64 if gemm.format.element == "int4" else 32),
+    max_tokens=256,
+    step_bytes=footprints.split_k_bytes,
 )
 _CUBLAS_FP8 = LinearKernel(
     name="cublas_fp8",
@@ -252,7 +219,7 @@ _CUBLAS_FP8 = LinearKernel(
     dtypes=("float16",),
     capabilities=(FP8_CAPABILITY, _NEWEST_GPU),
     accepts=_suits_cublas_w8a8,
-    step_bytes=_wide_product_bytes,
+    step_bytes=footprints.wide_product_bytes,
 )
 
 KERNELS = (
@@ -264,8 +231,9 @@ KERNELS = (
         elements=(*_FLOATS, *_QUANTIZED),
         accepts=lambda gemm: gemm.format.element != "int4" or gemm.is_repacked_on_gpu,
         max_tokens=1,
-        step_bytes=_matvec_bytes,
+        step_bytes=footprints.direct_bytes,
     ),
+    _MMA,
     _TRITON_W8A8,
     replace(_TRITON_W8A8, elements=("fp8",), capabilities=(FP8_CAPABILITY, _NEWEST_GPU)),
     LinearKernel(
@@ -276,7 +244,7 @@ KERNELS = (
         capabilities=((7, 5), _NEWEST_GPU),
         accepts=_suits_cublas_w8a8,
         min_tokens=17,  # as torch._int_mm demands
-        step_bytes=_wide_product_bytes,
+        step_bytes=footprints.wide_product_bytes,
     ),
     LinearKernel(
         name="cublas_fp8_rowwise",
@@ -286,24 +254,34 @@ KERNELS = (
         dtypes=("bfloat16",),
         capabilities=((9, 0), _NEWEST_GPU),  # on 8.9, torch 2.11's ignores the current stream
         accepts=_suits_cublas_w8a8,
-        step_bytes=_scaled_product_bytes,
+        step_bytes=footprints.scaled_product_bytes,
     ),
     _CUBLAS_FP8,
     replace(_CUBLAS_FP8, dtypes=("bfloat16",), capabilities=(FP8_CAPABILITY, FP8_CAPABILITY)),
-    LinearKernel(name="cublas", bind="cublas:bind", elements=_FLOATS, step_bytes=_cublas_bytes),
     LinearKernel(
-        name="matmul",
-        bind="matmul_triton:bind",
-        tilings="tilings:for_matmul",
-        elements=(*_HALVES, *_QUANTIZED),
-        dtypes=_HALVES,
-        capabilities=((7, 5), _NEWEST_GPU),
-        accepts=lambda gemm: gemm.block_k >= (64 if gemm.format.element == "int4" else 32),
-        max_tokens=MAX_TUNED_TOKENS,
-        step_bytes=_split_k_bytes,
+        name="cublas", bind="cublas:bind", elements=_FLOATS, step_bytes=footprints.cublas_bytes
     ),
+    replace(_MMA, min_tokens=9, max_tokens=16),  # at these sizes, W8A8 is faster where it applies
     LinearKernel(
-        name="cublas_dequantized", bind="cublas:bind", elements=_QUANTIZED, step_bytes=_cublas_bytes
+        name="wgmma",
+        bind="wgmma_gluon:bind",
+        tilings="wgmma_gluon:tilings",
+        kind="wgmma",
+        elements=("int4", "int8"),
+        dtypes=_HALVES,
+        capabilities=(_HOPPER, _HOPPER),
+        accepts=lambda gemm: _has_gluon() and gemm.block_k >= 64,
+        max_tokens=512,
+        step_bytes=footprints.split_k_bytes,
+    ),
+    _TRITON_MATMUL,
+    # Triton does not use Turing's tensor cores, so longer steps are left to cuBLAS there.
+    replace(_TRITON_MATMUL, dtypes=("float16",), capabilities=((7, 5), (7, 5)), max_tokens=32),
+    LinearKernel(
+        name="cublas_dequantized",
+        bind="cublas:bind",
+        elements=_QUANTIZED,
+        step_bytes=footprints.cublas_bytes,
     ),
     LinearKernel(
         name="embedding_bag",
@@ -311,8 +289,8 @@ KERNELS = (
         elements=(*_FLOATS, "int8"),
         capabilities=None,
         accepts=lambda gemm: gemm.group_size == gemm.columns and not gemm.format.zero_point,
-        step_bytes=_cpu_bytes,
-        extra_bytes=_bag_extra_bytes,
+        step_bytes=footprints.cpu_bytes,
+        extra_bytes=footprints.bag_extra_bytes,
     ),
     LinearKernel(
         name="int4pack",
@@ -325,15 +303,15 @@ KERNELS = (
             and gemm.rows % 16 == 0
             and not gemm.format.zero_point
         ),
-        step_bytes=_cpu_bytes,
-        extra_bytes=_int4pack_extra_bytes,
+        step_bytes=footprints.cpu_bytes,
+        extra_bytes=footprints.int4pack_extra_bytes,
     ),
     LinearKernel(
         name="dequantized",
         bind="linear_cpu:bind_as_stored",
         elements=(*_FLOATS, *_QUANTIZED),
         capabilities=None,
-        step_bytes=_cpu_bytes,
+        step_bytes=footprints.cpu_bytes,
     ),
 )
 """In order of preference."""

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from shardwright.kernels import launch
 from shardwright.kernels.launch import Value, jit, pdl_wait
@@ -16,21 +17,28 @@ _EPILOGUE_BLOCK = 2048
 
 
 def norm_quant(
-    x: Tensor, norm: Norm[Tensor] | None, quantize_to: torch.dtype | None = None
+    x: Tensor,
+    norm: Norm[Tensor] | None,
+    quantize_to: torch.dtype | None = None,
+    launch_next_early: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The input after its norm. As int8 or float8 it comes with [tokens, 1] float32 scales."""
+    """The input after its norm. As int8 or float8 it comes with [tokens, 1] float32 scales.
+
+    With `launch_next_early`, the next kernel starts even before this one's input is ready, and can
+    load weights meanwhile. Until its PDL wait it must read nothing else.
+    """
     if norm is None and quantize_to is None:
         return x, None
     out = torch.empty_like(x, dtype=quantize_to or x.dtype)
     scales = x.new_empty(len(x), 1, dtype=torch.float32) if quantize_to else None
-    _launch_norm(x, norm, out, scales=scales, residual=None)
+    _launch_norm(x, norm, out, scales=scales, residual=None, launch_next_early=launch_next_early)
     return out, scales
 
 
 def add_norm(x: Tensor, norm: Norm[Tensor] | None, residual: Tensor) -> Tensor:
     """residual + norm(x), in the residual's dtype."""
     out = torch.empty_like(residual)
-    _launch_norm(x, norm, out, scales=None, residual=residual)
+    _launch_norm(x, norm, out, scales=None, residual=residual, launch_next_early=False)
     return out
 
 
@@ -40,6 +48,7 @@ def _launch_norm(
     out: Tensor,
     scales: Tensor | None,
     residual: Tensor | None,
+    launch_next_early: bool,
 ) -> None:
     tokens, width = x.shape
     block = triton.next_power_of_2(width)
@@ -54,6 +63,7 @@ def _launch_norm(
         K=width,
         UNIT_OFFSET=bool(norm and norm.unit_offset),
         BLOCK=block,
+        LAUNCH_NEXT_EARLY=launch_next_early,
         num_warps=min(max(block // 1024, 4), 16),
         **launch.pdl_options(),
     )
@@ -113,9 +123,6 @@ def quantize(x: Value, amax: Value, Out: Value) -> Value:
     return x, scale
 
 
-round_to = quantize
-
-
 @jit
 def epilogue(
     y: Value, up: Value, features: Value, offsets: Value, mask: Value, Out: Value, Bias: Value,
@@ -144,8 +151,11 @@ def epilogue(
 @jit
 def _norm(
     X: Value, Weight: Value, Bias: Value, eps: Value, Residual: Value, Out: Value, Scales: Value,
-    K: tl.constexpr, UNIT_OFFSET: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
+    K: tl.constexpr, UNIT_OFFSET: tl.constexpr, BLOCK: tl.constexpr,
+    LAUNCH_NEXT_EARLY: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    if USE_PDL and LAUNCH_NEXT_EARLY:
+        gdc_launch_dependents()
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * K + columns
     mask = columns < K

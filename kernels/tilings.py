@@ -4,6 +4,7 @@ import triton
 
 from shardwright.formats.dtypes import ITEM_BYTES
 from shardwright.kernels import launch, matmul_triton, matvec_triton, registry
+from shardwright.kernels.footprints import MAX_SPLITS
 from shardwright.kernels.operands import Gemm
 
 # By the tokens of a tile: its rows, its warps, and the programs that an SM should have.
@@ -50,6 +51,8 @@ def for_matmul(gemm: Gemm, tokens: int) -> list[matmul_triton.Tiling]:
     block = min(max(tokens, 16), 128)
     if not gemm.format.is_quantized:
         return _fitted(gemm, tokens, block, _DIRECT[block], input_bytes=2)
+    if gemm.format.element == "int4" and launch.capability()[0] in (10, 11):
+        block = min(block, 64)  # each of its four dots may get its own sums in tensor memory
     options = _DEQUANTIZING[block]
     if block == 64 and gemm.rows >= 128 * launch.num_sms():
         options = [options[1], *options]
@@ -68,14 +71,19 @@ def _fitted(
     found = []
     for rows, warps, resident in options:
         tiles = triton.cdiv(gemm.rows, rows) * triton.cdiv(tokens, block)
-        most = min(max(resident * launch.num_sms() // tiles, 1), registry.MAX_SPLITS)
+        most = min(max(resident * launch.num_sms() // tiles, 1), MAX_SPLITS)
         steps = gemm.columns // gemm.block_k
         splits = max(count for count in range(1, most + 1) if steps % count == 0)
         weight_bytes = ITEM_BYTES[gemm.format.storage] / gemm.format.values_per_item
-        stage = gemm.block_k * (rows * weight_bytes + block * input_bytes)
-        # Triton may pass the converted weights through shared memory too.
-        spare = registry.shared_memory_bytes(launch.capability()) - 2 * rows * gemm.block_k
-        stages = min(int(spare // stage), _MAX_STAGES)
-        if stages >= 1:
+        stages = _stages(gemm.block_k * (rows * weight_bytes + block * input_bytes))
+        if stages >= 2:
             found.append(matmul_triton.Tiling(block, rows, splits, warps, stages))
     return list(dict.fromkeys(found))
+
+
+def _stages(stage_bytes: float) -> int:
+    capability = launch.capability()
+    buffers = int(registry.shared_memory_bytes(capability) // stage_bytes)
+    # mma.sync takes its operands from registers, which hold one stage.
+    reads_shared_memory = capability[0] in (9, 10, 11)
+    return min(buffers if reads_shared_memory else buffers + 1, _MAX_STAGES)

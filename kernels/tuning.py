@@ -40,7 +40,7 @@ class _Trial:
         return True
 
     def seconds(self) -> float:
-        bound = [linear_gpu.bind_config(copy, self.config) for copy in copies_past_l2(self.layer)]
+        bound = [linear_gpu.bind_config(copy, self.config) for copy in _copies_past_l2(self.layer)]
         return time_in_graph([partial(run, self.x, self.residual) for run in bound])
 
 
@@ -62,6 +62,7 @@ def tune(
             by_key = {
                 linear_gpu.tuning_key(layer, tokens): _trials(layer, adds, tokens, dtype)
                 for layer, adds in large
+                if tokens in linear_gpu.buckets(layer.gemm)
             }
             trials = [trial for trials in by_key.values() for trial in trials]
             ready = pool.map(lambda trial: time.monotonic() < deadline and trial.compiles(), trials)
@@ -72,7 +73,7 @@ def tune(
     return best
 
 
-def copies_past_l2(layer: Linear[Tensor]) -> list[Linear[Tensor]]:
+def _copies_past_l2(layer: Linear[Tensor]) -> list[Linear[Tensor]]:
     """So many that, run in turn like an engine's layers, none finds its weights in the L2 cache."""
     count = math.ceil(_PAST_L2_BYTES / layer.weight.nbytes)
     return [layer, *(replace(layer, weight=layer.weight.clone()) for _ in range(count - 1))]
@@ -100,6 +101,8 @@ def _trials(layer: Linear[Tensor], adds: bool, tokens: int, dtype: torch.dtype) 
 
 
 def _fastest(key: str, trials: list[_Trial]) -> KernelConfig:
+    if len(trials) == 1:
+        return trials[0].config
     times = {trial.config: trial.seconds() for trial in trials}
     report = (f"{kernel}{tiling} {s * 1e6:.1f} us" for (kernel, tiling), s in times.items())
     log.info("%s: %s", key, ", ".join(report))

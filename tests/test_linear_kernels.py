@@ -168,6 +168,23 @@ def test_every_config_that_tuning_may_choose(kind, group, size):
         check_linear(bind, layer, size // 2 + 1, HALF, DEVICE, tolerance)
 
 
+@pytest.mark.skipif(launch.capability() != (9, 0), reason="Gluon has no interpreter")
+@pytest.mark.parametrize(("kind", "group"), [*FORMATS, ("int8 zeros", 128), ("int4 zeros", 32)])
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [("gated", torch.bfloat16), ("bare", torch.float16), ("bare", torch.bfloat16)],
+)
+def test_every_config_on_hopper_with_partial_tiles(kind, group, form, dtype):
+    """Neither the rows, the 11 blocks of columns nor the tokens divide evenly."""
+    layer = random_layer(kind, group, dtype, DEVICE, rows=400, columns=1408, **FORMS[form])
+    for bucket in linear_gpu.buckets(layer.gemm)[1:]:
+        for config in linear_gpu.configs(layer.gemm, bucket):
+            bind = partial(linear_gpu.bind, tuning={linear_gpu.tuning_key(layer, bucket): config})
+            exact = config.kernel in ("mma", "wgmma")
+            tolerance = TOLERANCE[dtype] if exact else ROUNDING.get(kind, TOLERANCE[dtype])
+            check_linear(bind, layer, bucket - 3, dtype, DEVICE, tolerance, uses=2)
+
+
 def test_tuning_of_another_version_is_ignored(tmp_path):
     layer = random_layer("int4", 128, HALF, DEVICE)
     stale = {
@@ -270,9 +287,10 @@ def test_the_norm_of_one_token(dtype):
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile them")
-def test_every_kernel_compiles_for_a_gpu(tmp_path):
-    script = Path(__file__).with_name("compile_for_hopper.py")
+def test_every_kernel_compiles_and_fits_its_gpu(tmp_path):
+    script = Path(__file__).with_name("compile_for_gpus.py")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    names = "_attend _choose _epilogue _expand _matmul _matvec _norm _rotate_and_store _scan\n"
-    assert done.stdout == names, done.stderr
+    linear_names = "_epilogue _expand _matmul _matvec _mma _norm _wgmma"
+    names = f"{linear_names} _attend _choose _rotate_and_store _scan"
+    assert set(done.stdout.split()) == set(names.split()), done.stderr

@@ -38,10 +38,7 @@ class TorchBackend(Backend):
         write_tuning(blocks, folder, threads)
 
     def step_bytes(self, gemm: Gemm, target: Target, tokens: int) -> int:
-        """A shorter step may take a kernel that needs more."""
-        sizes = {tokens, min(tokens, registry.MAX_TUNED_TOKENS)}
-        capability = target.capability or _UNNAMED_GPU
-        return max(registry.step_bytes(gemm, capability, size) for size in sizes)
+        return registry.step_bytes(gemm, target.capability or _UNNAMED_GPU, tokens)
 
     def host_bytes(
         self, blueprint: Blueprint, layout: RankLayout, tokens: int, resident: bool
