@@ -3,6 +3,7 @@
 It ties the process to its parent before the module's slow imports, then calls the module's `main`.
 """
 
+import gc
 import importlib
 import signal
 import sys
@@ -14,3 +15,4 @@ if __name__ == "__main__":
     # When one rank fails, a launcher ends the others with SIGINT. That deserves no traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     importlib.import_module(sys.argv[1]).main(*sys.argv[2:])
+    gc.freeze()  # or the exit would search all modules' objects for cycles, for up to 0.1 s
