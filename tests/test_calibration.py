@@ -54,14 +54,14 @@ def test_scaling_alone_changes_no_output(shop, family, monkeypatch):
 
     def twice(self, weights):
         inputs, scaled = self._float_stream, {name: one.clone() for name, one in weights.items()}
-        targets, magnitudes = run_layer(self, weights)
+        found = run_layer(self, weights)
         before, self._float_stream = self._float_stream, inputs
-        formats = dict.fromkeys(magnitudes, self._result.scheme.distinct_formats[0])
-        smoothing.smooth(self._spec.layers[self._layer], scaled, magnitudes, formats)
+        formats = dict.fromkeys(found.magnitudes, self._result.scheme.distinct_formats[0])
+        smoothing.smooth(self._spec.layers[self._layer], scaled, found.magnitudes, formats)
         seen.append(not torch.equal(scaled["out.weight"], weights["out.weight"]))
         run_layer(self, scaled)
         torch.testing.assert_close([*self._float_stream], [*before], atol=1e-4, rtol=0)
-        return targets, magnitudes
+        return found
 
     monkeypatch.setattr(Calibrator, "_run_float", twice)
     shop.build("quantize=smoothquant", *CALIBRATION)

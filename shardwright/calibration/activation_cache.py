@@ -42,3 +42,23 @@ class ActivationCache:
             self._file.seek(span.start * chunk[0].nbytes)
             self._file.readinto(as_array(chunk).data)
             yield chunk.to(self._kept.device)
+
+    def rows(self, tokens: Tensor) -> Tensor:
+        """Those of some tokens, by their numbers."""
+        if not self._file:
+            return self._kept[tokens]
+        rows = self._kept.new_empty(len(tokens), self._kept.shape[1], device="cpu")
+        for token, row in zip(tokens.tolist(), as_array(rows), strict=True):
+            self._file.seek(token * row.nbytes)
+            self._file.readinto(row.data)
+        return rows.to(self._kept.device)
+
+    def add_to_rows(self, tokens: Tensor, values: Tensor) -> None:
+        """No token may be named twice."""
+        sums = self.rows(tokens).add_(values)
+        if not self._file:
+            self._kept[tokens] = sums
+            return
+        for token, row in zip(tokens.tolist(), as_array(sums), strict=True):
+            self._file.seek(token * row.nbytes)
+            self._file.write(row.data)

@@ -1,9 +1,9 @@
 """The model's own sublayers, run over whole windows, with hooks on the linear layers."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -12,10 +12,12 @@ from shardwright.checkpoints import loading, reading
 from shardwright.checkpoints.convert import Checkpoint
 from shardwright.formats.dtypes import Dtype
 from shardwright.formats.weights import WeightFormat
+from shardwright.kernels import experts
 from shardwright.kernels.linear import normalize
 from shardwright.kernels.operands import Linear, Norm, RoutedExperts
 from shardwright.kernels.suite import kernels_for
 from shardwright.models import decoder
+from shardwright.models.experts import EXPERT_DOWN, EXPERT_UP
 from shardwright.models.layer import Sublayer
 from shardwright.models.layout import rank_layouts
 from shardwright.models.mixer_ops import MixerOp
@@ -27,12 +29,12 @@ from shardwright.models.tensors import EMBEDDING, TensorSpec
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.quantization.settings import windows_at_once
 from shardwright.runtime.dense_attention import mix_windows
-from shardwright.system.errors import ShardwrightError
 
 FloatWeights = dict[str, Tensor]
 """A part in float32, by the names that it has in the file of an engine with one rank."""
 
 _BLOCK_VALUES = 1 << 23
+_SAMPLED_ROWS = 256
 
 
 class Forward:
@@ -49,13 +51,32 @@ class Forward:
         self._chunks = windows.to(device).split(windows_at_once(self._length, device.type))
 
     def load(self, part: str, finished: QuantizedCheckpoint | None = None) -> FloatWeights:
-        """The source's weights, or those that the engine will have, but for the token table."""
+        """The source's weights, or those that the engine will have. No token table, no experts."""
         weights = {}
         for shard in self.parts[part]:
-            if shard.name != "tokens.weight":
-                blocks = [b for piece in shard.slices for b in self._blocks(piece.tensor, finished)]
-                weights[shard.name] = torch.cat(blocks).view(shard.shape)
+            tensors = [piece.tensor for piece in shard.slices]
+            if shard.name != "tokens.weight" and not tensors[0].experts:
+                weights[shard.name] = self._join(tensors, 0, finished)
         return weights
+
+    def load_expert(
+        self, part: str, expert: int, finished: QuantizedCheckpoint | None = None
+    ) -> FloatWeights:
+        return {
+            shard.name: self._join([piece.tensor for piece in shard.slices], expert, finished)
+            for shard in self.parts[part]
+            if shard.slices[0].tensor.experts
+        }
+
+    def sample_experts(self, part: str) -> Tensor:
+        """Evenly spaced rows of all experts' gate and up, to stand for them in smoothing."""
+        (shard,) = (shard for shard in self.parts[part] if shard.name == f"{EXPERT_UP}.weight")
+        rows = []
+        for piece in shard.slices:
+            total = piece.tensor.shape[0]
+            numbers = torch.arange(0, total, math.ceil(total / _SAMPLED_ROWS))
+            rows.append(loading.look_up(self._checkpoint.views[piece.tensor.name], numbers))
+        return torch.cat(rows).to(self._device)
 
     def embed(self) -> Iterator[Tensor]:
         """The first layer's input, chunk by chunk."""
@@ -69,7 +90,9 @@ class Forward:
     def sublayer(self, weights: FloatWeights, layer: int, index: int) -> "HookedSublayer":
         """With the weights as they are now."""
         spec, ops = self._spec.layers[layer], _HookedOps(self._device, self._length)
-        context = LayerContext[Tensor](layer, UNSPLIT, self._as_run(weights), ops)
+        # The experts are bound as empty matrices: whoever calls `run` supplies their outputs.
+        absent = {f"{name}.weight": torch.empty(0, 0) for name in (EXPERT_UP, EXPERT_DOWN)}
+        context = LayerContext[Tensor](layer, UNSPLIT, self._as_run(absent | weights), ops)
         return HookedSublayer(Sublayer(spec, spec.sublayers[index], context, False), ops)
 
     def _as_run(self, weights: FloatWeights) -> Weights[Tensor]:
@@ -81,9 +104,19 @@ class Forward:
             {name: WeightFormat(dtype) for name, dtype in dtypes.items()},
         )
 
-    def _blocks(self, tensor: TensorSpec, finished: QuantizedCheckpoint | None) -> Iterator[Tensor]:
+    def _join(
+        self, tensors: Sequence[TensorSpec], expert: int, finished: QuantizedCheckpoint | None
+    ) -> Tensor:
+        """The tensors stacked by rows. Of those that have experts, only one expert's rows."""
+        blocks = [block for one in tensors for block in self._blocks(one, expert, finished)]
+        return torch.cat(blocks).view(-1, *tensors[0].shape[1:])
+
+    def _blocks(
+        self, tensor: TensorSpec, expert: int, finished: QuantizedCheckpoint | None
+    ) -> Iterator[Tensor]:
         view = finished.view(tensor) if finished else self._checkpoint.views[tensor.name]
-        for rows in reading.row_blocks(range(view.shape[0]), reading.width_of(view), _BLOCK_VALUES):
+        own = tensor.expert_rows(expert)
+        for rows in reading.row_blocks(own, reading.width_of(view), _BLOCK_VALUES):
             if finished and view.scales:
                 yield torch.from_numpy(finished.dequantized(tensor, rows)).to(self._device)
             else:
@@ -97,6 +130,7 @@ class HookedSublayer:
         self._sublayer, self._ops = sublayer, ops
         self.residual = sublayer.residual
         self.finish = sublayer.finish
+        self.experts = ops.routed_experts
 
     def inputs(self, x: Tensor, last: str) -> dict[str, Tensor]:
         """What each linear layer up to `last` reads, after any norm."""
@@ -107,8 +141,23 @@ class HookedSublayer:
         return inputs
 
     def output(self, inner: Tensor) -> Tensor:
-        """The body's output, from what its last linear layer reads."""
+        """The body's output, from what its last linear layer reads. Not for one with experts."""
         return self._ops.multiply(self._sublayer.spec.body.output_linear, inner)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What the experts read, and each token's experts and weights."""
+        op = self.experts
+        assert op
+        assert op.up.norm
+        return normalize(x, op.up.norm), *experts.route(experts.router_logits(x, op), op)
+
+    def run(self, x: Tensor, expert_sums: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+        """The body's output and each linear layer's input, given any experts' weighted sum."""
+        ops = self._ops
+        ops.inputs, ops.stop_at, ops.expert_sums = {}, None, expert_sums
+        output = self._sublayer.body(x, None, None)
+        inputs, ops.inputs, ops.expert_sums = ops.inputs, {}, None
+        return output, inputs
 
 
 class _Stop(Exception):
@@ -123,6 +172,8 @@ class _HookedOps:
         self._linears: dict[str, Linear[Tensor]] = {}
         self.inputs: dict[str, Tensor] = {}
         self.stop_at: str | None = None
+        self.routed_experts: RoutedExperts[Tensor] | None = None
+        self.expert_sums: Tensor | None = None
 
     def multiply(self, module: str, x: Tensor) -> Tensor:
         # Bound for one use, so that no kernel lays the weights out anew.
@@ -144,8 +195,17 @@ class _HookedOps:
     def mixer(self, op: MixerOp[Tensor]) -> Callable[..., Tensor]:
         return mix_windows(op, self._length)
 
-    def experts(self, op: RoutedExperts[Tensor]) -> NoReturn:
-        raise ShardwrightError("Experts cannot be calibrated yet. Use int4, int8 or fp8.")
+    def experts(self, op: RoutedExperts[Tensor]) -> experts.BoundExperts:
+        self.routed_experts = op
+
+        def run(x: Tensor, shared: Tensor | None, residual: Tensor | None) -> Tensor:
+            assert op.up.norm
+            assert self.expert_sums is not None
+            self.inputs[EXPERT_UP] = normalize(x, op.up.norm)
+            y = experts.add_shared(self.expert_sums, shared, experts.router_logits(x, op), op)
+            return (y if residual is None else y + residual).to(x.dtype)
+
+        return run
 
     def scale(self, x: Tensor, factor: Tensor | float) -> Tensor:
         return x * factor

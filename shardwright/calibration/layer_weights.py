@@ -1,7 +1,6 @@
 """A layer's weights during calibration: matrix by matrix, the floats give way to the engine's."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from shardwright.checkpoints import safetensors
 from shardwright.checkpoints.loading import as_array
 from shardwright.formats.dequantize import pack
 from shardwright.formats.floats import Array
+from shardwright.formats.weights import WeightFormat
 from shardwright.models.scheme import Scheme
 from shardwright.models.shards import Shard
 from shardwright.models.tensors import TensorSpec
@@ -20,17 +20,33 @@ from shardwright.quantization.quantized import Report, scale_name
 
 class LayerWeights:
     def __init__(self, shards: Sequence[Shard], weights: FloatWeights, scheme: Scheme) -> None:
+        """`weights` lacks the experts, which are too large to hold."""
         self.weights = weights
+        self._shards = {shard.name: shard for shard in shards if shard.name in weights}
         self.pending = {
             shard.name.removesuffix(".weight"): format
-            for shard in shards
+            for shard in self._shards.values()
             if (format := scheme.format_of(shard.slices[0].tensor))
         }
         """The modules to quantize, with their formats."""
         self.report: Report = {"relative_errors": {}, "remarks": {}}
         self._scheme = scheme
-        self._shards = {shard.name: shard for shard in shards}
         self._quantized: dict[str, Quantized] = {}
+        self._scaled: set[str] = set()
+
+    @property
+    def parameters(self) -> set[str]:
+        """The modules that are never quantized, such as a router."""
+        own = (
+            name for name, one in self._shards.items() if one.slices[0].tensor.role == "parameter"
+        )
+        return {name.removesuffix(".weight") for name in own}
+
+    def keep_scaled(self, module: str) -> None:
+        """Smoothing has changed one of the `parameters`, so it is written too."""
+        name = f"{module}.weight"
+        self._scaled.add(name)
+        self.weights[name] = self.weights[name].to(getattr(torch, self._shards[name].dtype)).float()
 
     def matrix(self, module: str) -> Tensor:
         return self.weights[f"{module}.weight"]
@@ -47,29 +63,21 @@ class LayerWeights:
             if remark:
                 self.report["remarks"][tensor.name] = remark
 
-    def write(self, path: Path, dtype: str) -> None:
-        streams = [
-            safetensors.Stream(name, kind, block.shape, [block])
-            for name, kind, block in self._blocks(dtype)
+    def streams(self) -> list[safetensors.Stream]:
+        return [
+            safetensors.Stream(name, dtype, block.shape, [block])
+            for name, dtype, block in self._blocks()
         ]
-        safetensors.write(path, streams)
 
-    def _blocks(self, dtype: str) -> Iterator[tuple[str, str, Array]]:
+    def _blocks(self) -> Iterator[tuple[str, str, Array]]:
         for name, weight in self.weights.items():
+            dtype = self._shards[name].dtype
             for tensor, rows in self._members(name):
-                if weight.ndim == 1 and tensor.role in (
-                    "norm",
-                    "linear",
-                ):  # smoothing may have scaled it
+                # Smoothing may have scaled any norm or bias.
+                if name in self._scaled or (weight.ndim == 1 and tensor.role in ("norm", "linear")):
                     yield tensor.name, dtype, as_array(weight[rows].to(getattr(torch, dtype)))
                 elif format := self._scheme.format_of(tensor):
-                    quantized = self._quantized[name]
-                    yield (
-                        tensor.name,
-                        format.storage,
-                        pack(format, as_array(quantized.values[rows])),
-                    )
-                    yield scale_name(tensor), dtype, as_array(quantized.scales[rows])
+                    yield from stored_blocks(tensor, format, self._quantized[name], rows)
 
     def _members(self, name: str) -> Iterator[tuple[TensorSpec, slice]]:
         """The canonical tensors that are fused under a name, and the rows of each."""
@@ -77,6 +85,14 @@ class LayerWeights:
         for piece in self._shards[name].slices:
             yield piece.tensor, slice(start, start + len(piece.rows))
             start += len(piece.rows)
+
+
+def stored_blocks(
+    tensor: TensorSpec, format: WeightFormat, quantized: Quantized, rows: slice
+) -> Iterator[tuple[str, str, Array]]:
+    """The name, dtype and contents of each thing that the stage writes for some rows."""
+    yield tensor.name, format.storage, pack(format, as_array(quantized.values[rows]))
+    yield scale_name(tensor), format.scale_storage, as_array(quantized.scales[rows])
 
 
 def _norm(matrix: Tensor) -> float:

@@ -5,7 +5,7 @@ activations into the weights, and AWQ (Lin et al., 2023) protects the most activ
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -28,20 +28,29 @@ def smooth(
     weights: FloatWeights,
     inputs: Mapping[str, Magnitudes],
     formats: Mapping[str, WeightFormat],
-) -> None:
-    """Change `weights`. Only matrices that are to be quantized, to these `formats`, are scaled."""
+    parameters: Collection[str] = (),
+) -> dict[str, Tensor]:
+    """Change `weights`. Returns the factors on the columns of each matrix that reads a norm.
+
+    Only matrices that are to be quantized, to these `formats`, are smoothed. `parameters`, such as
+    a router, never are, but their columns follow the norm that they read.
+    """
     for sublayer in layer.sublayers:
         for pair in sublayer.body.smoothing_pairs():
             if pair.producer in formats and pair.consumer in formats:
-                _smooth_pair(weights, pair, inputs[pair.consumer], formats[pair.consumer])
+                smooth_pair(weights, pair, inputs[pair.consumer], formats[pair.consumer])
+    scaled = {}
     for norm, readers in layer.smoothable_norms().items():
-        if all(reader in formats for reader in readers):
-            matrices = [weights[f"{reader}.weight"] for reader in readers]
-            format = formats[readers[0]]
-            factors = _factors(matrices, inputs[readers[0]], (1, 1, -1), format)
+        rounded = [reader for reader in readers if reader not in parameters]
+        if all(reader in formats for reader in rounded):
+            matrices = [weights[f"{reader}.weight"] for reader in rounded]
+            format = formats[rounded[0]]
+            factors = _factors(matrices, inputs[rounded[0]], (1, 1, -1), format)
             factors = _divide_norm(weights, norm, factors, layer.norm.unit_offset, format)
-            for matrix in matrices:
-                matrix *= factors
+            for reader in readers:
+                weights[f"{reader}.weight"] *= factors
+                scaled[reader] = factors
+    return scaled
 
 
 def _divide_norm(
@@ -58,9 +67,10 @@ def _divide_norm(
     return factors
 
 
-def _smooth_pair(
+def smooth_pair(
     weights: FloatWeights, pair: SmoothingPair, seen: Magnitudes, format: WeightFormat
-) -> None:
+) -> Tensor:
+    """Returns what the channels between the two are now divided by."""
     matrix, rows = weights[f"{pair.consumer}.weight"], slice(-pair.channels, None)
     # [groups, times that each is read, channels of a group]: the repeats share their factors.
     shape = (pair.groups, matrix.shape[1] // pair.channels, pair.channels // pair.groups)
@@ -70,11 +80,12 @@ def _smooth_pair(
     weights[f"{pair.producer}.weight"][rows] /= factors[:, None]
     if (bias := weights.get(f"{pair.producer}.bias")) is not None:
         bias[rows] = _rounded(bias[rows] / factors, format)
+    return factors
 
 
 def _rounded(vector: Tensor, format: WeightFormat) -> Tensor:
-    """Vectors are stored in the model's dtype, as the scales are."""
-    return vector.to(getattr(torch, str(format.scale_dtype))).float()
+    """Vectors are stored in the model's dtype."""
+    return vector.to(getattr(torch, format.compute_dtype)).float()
 
 
 def _factors(

@@ -119,11 +119,12 @@ class Experts(Struct, frozen=True, kw_only=True, tag="experts"):
     def smoothing_pairs(self) -> list[SmoothingPair]:
         return self.shared.smoothing_pairs() if self.shared else []
 
-    def expert_smoothing_pairs(self) -> list[SmoothingPair]:
+    @property
+    def expert_smoothing_pair(self) -> SmoothingPair | None:
         """Within one expert. A clamp is not linear, and the experts' biases stay as stored."""
         if self.clamp or self.bias:
-            return []
-        return [SmoothingPair(EXPERT_UP, EXPERT_DOWN, channels=self.width)]
+            return None
+        return SmoothingPair(EXPERT_UP, EXPERT_DOWN, channels=self.width)
 
     def bind(
         self,
