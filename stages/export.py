@@ -33,4 +33,4 @@ def run(context: Context) -> dict[str, Any]:
     write_json(context.output / CONFIG, config)
     copies = context.inputs["convert"].path / exported.EXPORT_TOKENIZER
     exported.write_files(copies, context.output, config, tokenizer)
-    return {"bytes": size}
+    return {"bytes": size, "notes": layout.notes(source.checkpoint, source.scheme)}

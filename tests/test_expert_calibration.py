@@ -1,7 +1,5 @@
 """Calibration through experts and the other mixers."""
 
-from pathlib import Path
-
 import pytest
 import tiny
 import torch

@@ -1,19 +1,24 @@
 """What an exported checkpoint holds: its config, and its tensors by their published names."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
 from shardwright.checkpoints import reading
 from shardwright.checkpoints.convert import Checkpoint
+from shardwright.checkpoints.stored import View
+from shardwright.formats.floats import Array
 from shardwright.formats.weights import WeightFormat
 from shardwright.models.families.keys import Config
 from shardwright.models.families.registry import family_of
 from shardwright.models.origins import Origin
 from shardwright.models.scheme import Scheme
 from shardwright.models.shards import Shard, stack
-from shardwright.models.tensors import Slice
+from shardwright.models.spec import ModelSpec
+from shardwright.models.tensors import Slice, TensorSpec
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
@@ -22,37 +27,90 @@ _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 class ExportedTensor:
     shards: list[Shard]
     """Its values, and for a quantized matrix its scales and any zero points."""
-    origin: Origin
+    origins: list[Origin]
+    """Of the canonical tensors in it. If it is `rearranged`, each is one whole slice."""
 
     @property
     def module(self) -> str:
         return self.shards[0].name.rpartition(".")[0]
+
+    @property
+    def rearranged(self) -> bool:
+        """Its file does not simply hold the rows of its slices in turn."""
+        return self.origins[0].stacked or self.origins[0].transposed
 
 
 def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[ExportedTensor]]:
     """By part. Matrices that the family fuses get their rows back in its order."""
     spec = checkpoint.spec
     family, config = family_of(checkpoint.config).exported(checkpoint.config, spec)
-    runs: dict[str, dict[int, Slice]] = {}  # by published name, then by the first published row
-    origins = {}
+    apart = quantizes_experts(spec, scheme)
+    members: dict[str, list[tuple[Slice, Origin]]] = {}  # by published name
     for tensor in spec.tensors():
         if tensor.role == "head" and spec.tied and not scheme.quantizes_head:
             continue
-        origin, view = family.origin_of(tensor, config, spec), checkpoint.views[tensor.name]
+        layouts = family.origins_of(tensor, config, spec)
+        origin = next(one for one in layouts if not (apart and one.stacked))
         prefix = "" if tensor.role == "head" else family.exported_prefix
-        name = f"{prefix}{origin.name(tensor.kind)}"
-        origins[name] = origin
-        rows, columns = range(view.shape[0]), range(reading.width_of(view))
-        places = reading.stored_rows(replace(view, rows=origin.rows), rows)
-        edges = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(rows)]
-        for start, stop in pairwise(edges):
-            runs.setdefault(name, {})[int(places[start])] = Slice(tensor, rows[start:stop], columns)
+        for piece, own in _pieces(tensor, origin):
+            members.setdefault(f"{prefix}{own.name(tensor.kind)}", []).append((piece, own))
     parts: dict[str, list[ExportedTensor]] = {}
-    for name, placed in runs.items():
-        slices = [placed[row] for row in sorted(placed)]
-        exported = ExportedTensor(stack(name, slices, spec.dtype, scheme), origins[name])
+    for name, placed in members.items():
+        slices = [piece for piece, _ in placed]
+        exported = ExportedTensor([], [origin for _, origin in placed])
+        if not exported.rearranged:
+            slices = _in_published_order(placed)
+        exported.shards.extend(stack(name, slices, spec.dtype, scheme))
         parts.setdefault(slices[0].tensor.part, []).append(exported)
     return parts
+
+
+def quantizes_experts(spec: ModelSpec, scheme: Scheme) -> bool:
+    """compressed-tensors has no form for stacked experts, so each is then a module of its own."""
+    return any(tensor.experts and scheme.format_of(tensor) for tensor in spec.tensors())
+
+
+def notes(checkpoint: Checkpoint, scheme: Scheme) -> list[str]:
+    """What whoever loads the export has to know."""
+    if not quantizes_experts(checkpoint.spec, scheme):
+        return []
+    family = family_of(checkpoint.config)
+    if family.loads_separate_experts:
+        return [
+            "transformers reads quantized experts only with "
+            "quantization_config=CompressedTensorsConfig(dequantize=True)."
+        ]
+    return [
+        f"transformers cannot read {family.title}'s quantized experts, and would leave them "
+        """random. For transformers, export with quantize.ignore='["*.expert_*"]'."""
+    ]
+
+
+def published_rows(piece: Slice, origin: Origin) -> Array:
+    """For each of the slice's rows, its number in the published tensor, or in one expert's."""
+    return reading.stored_rows(View(origin.module, (), rows=origin.rows), piece.rows)
+
+
+def _pieces(tensor: TensorSpec, origin: Origin) -> Iterator[tuple[Slice, Origin]]:
+    """The whole tensor, or each of its experts if they are stored one by one."""
+    rows, columns = range(tensor.member_shape[0]), range(math.prod(tensor.shape[1:]))
+    if origin.stacked or not tensor.experts:
+        yield Slice(tensor, rows, columns, range(tensor.experts or 1)), origin
+        return
+    for expert in range(tensor.experts):
+        yield Slice(tensor, rows, columns, range(expert, expert + 1)), origin.of_expert(expert)
+
+
+def _in_published_order(placed: list[tuple[Slice, Origin]]) -> list[Slice]:
+    if len(placed) == 1 and placed[0][1].rows is None:
+        return [placed[0][0]]
+    runs = {}  # by their first published row
+    for piece, origin in placed:
+        places = published_rows(piece, origin)
+        edges = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(places)]
+        for start, stop in pairwise(edges):
+            runs[int(places[start])] = replace(piece, rows=piece.rows[start:stop])
+    return [runs[row] for row in sorted(runs)]
 
 
 def config(checkpoint: Checkpoint, scheme: Scheme) -> Config:
@@ -66,14 +124,22 @@ def config(checkpoint: Checkpoint, scheme: Scheme) -> Config:
     return published
 
 
+def float_modules(checkpoint: Checkpoint, scheme: Scheme) -> list[str]:
+    """The layers' linear modules that are not quantized, routers among them."""
+    modules = []
+    for entry in chain.from_iterable(entries(checkpoint, scheme).values()):
+        tensor, origin = entry.shards[0].slices[0].tensor, entry.origins[0]
+        is_matrix = tensor.role in ("linear", "parameter") and len(tensor.shape) == 2
+        if not is_matrix or origin.depthwise or scheme.format_of(tensor):
+            continue
+        # vLLM looks up stacked experts by the names that they would have one by one.
+        modules.append(r"re:.*\.experts\..*" if origin.stacked else entry.module)
+    return list(dict.fromkeys(modules))
+
+
 def _quantization_config(checkpoint: Checkpoint, scheme: Scheme) -> Config:
     (format,) = scheme.distinct_formats
-    floats = [
-        tensor.module
-        for part in entries(checkpoint, scheme).values()
-        for tensor in part
-        if len(tensor.shards) == 1 and tensor.shards[0].slices[0].tensor.is_layer_matrix
-    ]
+    floats = float_modules(checkpoint, scheme)
     group = _config_group(format)
     # vLLM's head is no `Linear`, so it is quantized only if it is named.
     if scheme.quantizes_head:

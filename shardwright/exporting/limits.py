@@ -18,7 +18,7 @@ def check(spec: ModelSpec, scheme: Scheme) -> None:
         format = scheme.format_of(tensor)
         if format is None or format.activations:  # only weight-only formats are packed
             continue
-        (rows, columns), in_a_word = tensor.shape, 32 // format.bits
+        (rows, columns), in_a_word = tensor.member_shape, 32 // format.bits
         if columns % in_a_word or (format.zero_point and rows % in_a_word):
             raise ShardwrightError(
                 f"{tensor.name} is {rows} x {columns}, which does not fill whole 32-bit words. "

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from shardwright.checkpoints import reading, safetensors
 from shardwright.checkpoints.safetensors import Stream
-from shardwright.checkpoints.stored import View
 from shardwright.engines import sharding
-from shardwright.exporting.layout import ExportedTensor
+from shardwright.exporting.layout import ExportedTensor, published_rows
 from shardwright.formats.dequantize import pack
-from shardwright.formats.floats import Array, to_float32
+from shardwright.formats.floats import Array, numpy_dtype, to_float32
 from shardwright.formats.weights import WeightFormat
+from shardwright.models.tensors import Slice
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.system.progress import Advance
 
@@ -29,28 +30,53 @@ def write_part(
     streams = []
     for entry in entries:
         ours = [sharding.stream(shard, source, block_values, advance) for shard in entry.shards]
-        if entry.origin.depthwise:
+        if entry.origins[0].depthwise:
             channels, taps = ours[0].shape
             streams.append(replace(ours[0], shape=(channels, 1, taps)))
-        elif entry.origin.transposed and len(ours[0].shape) == 2:
-            view = source.view(entry.shards[0].slices[0].tensor)
-            streams.append(_as_stored(ours[0], view, block_values, advance))
+        elif entry.rearranged:
+            streams.append(_rearranged(entry, source, block_values, advance))
         else:
             streams += _compressed(ours, entry.shards[0].format) if len(ours) > 1 else ours
     safetensors.write(path, streams)
     return [stream.name for stream in streams]
 
 
-def _as_stored(ours: Stream, view: View, block_values: int, advance: Advance) -> Stream:
-    """A float matrix that its family stores as [inputs, outputs] is copied that way."""
-    stored = View(view.name, tuple(piece.transposed() for piece in view.pieces))
+def _rearranged(
+    entry: ExportedTensor, source: QuantizedCheckpoint, block_values: int, advance: Advance
+) -> Stream:
+    """A float tensor that its family stores as [inputs, outputs], or with an axis of experts."""
+    (shard,), origin = entry.shards, entry.origins[0]
+    experts, columns = shard.slices[0].experts, shard.slices[0].columns
+    places = list(map(published_rows, shard.slices, entry.origins))
+    outputs = sum(map(len, places))
 
-    def blocks() -> Iterator[Array]:
-        for rows in reading.row_blocks(range(stored.shape[0]), stored.shape[1], block_values):
-            yield (block := sharding.cast(reading.read(stored, rows), stored, ours.dtype))
-            advance(block.nbytes)
+    def read(piece: Slice, rows: range, columns: range) -> Array:
+        view = source.view(piece.tensor)
+        block = sharding.cast(reading.read(view, rows, columns), view, shard.dtype)
+        advance(block.nbytes)
+        return block
 
-    return replace(ours, shape=stored.shape, blocks=blocks())
+    def by_inputs(expert: int) -> Iterator[Array]:
+        for inputs in reading.row_blocks(columns, outputs, block_values):
+            block = np.empty((len(inputs), outputs), numpy_dtype(shard.dtype))
+            for piece, own in zip(shard.slices, places, strict=True):
+                block[:, own] = read(piece, piece.tensor.expert_rows(expert), inputs).T
+            yield block
+
+    def by_outputs(expert: int) -> Iterator[Array]:
+        assert np.array_equal(np.concatenate(places), np.arange(outputs))
+        for piece in shard.slices:
+            own = piece.tensor.expert_rows(expert)
+            for rows in reading.row_blocks(own, len(columns), block_values):
+                yield read(piece, rows, columns)
+
+    shape = (outputs, *shard.shape[1:])
+    if origin.transposed:
+        shape = shape[::-1]
+    if origin.stacked:
+        shape = (len(experts), *shape)
+    blocks = chain.from_iterable(map(by_inputs if origin.transposed else by_outputs, experts))
+    return Stream(shard.name, shard.dtype, shape, blocks)
 
 
 def _compressed(ours: list[Stream], format: WeightFormat) -> list[Stream]:

@@ -52,6 +52,8 @@ class Family(ABC):
     exported_prefix: ClassVar[str] = "model."
     exports_quantized: ClassVar[bool] = True
     """compressed-tensors has a form only for what transformers holds in an `nn.Linear`."""
+    loads_separate_experts: ClassVar[bool] = True
+    """transformers can load experts that are stored one by one, as quantized ones are."""
     reference_attention: ClassVar[str | None] = None
     """The implementation to ask for, if transformers' class has no attention interface."""
 

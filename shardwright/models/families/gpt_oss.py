@@ -55,6 +55,7 @@ class GptOss(Family):
     title = "gpt-oss"
     model_types = ("gpt_oss",)
     keys = _Keys
+    loads_separate_experts = False
     reference_attention = "eager"
 
     def text_config(self, config: Config) -> Config:

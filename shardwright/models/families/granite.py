@@ -55,6 +55,7 @@ class GraniteMoe(Family):
     title = "Granite MoE"
     model_types = ("granitemoe",)
     keys = _MoeKeys
+    loads_separate_experts = False
 
     def spec(self, config: Config) -> ModelSpec:
         return _model(config, read_config(config, _MoeKeys))
