@@ -1,15 +1,17 @@
-"""Routed experts in plain PyTorch: the definition, and what a CPU runs."""
+"""Routed experts in plain PyTorch: the definition, which every other kernel is tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.kernels import linear
-from shardwright.kernels.linear_cpu import multiply_as_stored
+from shardwright.kernels.linear import Bound
+from shardwright.kernels.linear_cpu import bind_as_stored
 from shardwright.kernels.operands import Linear, RoutedExperts, Routing
 
 BoundExperts = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
@@ -17,7 +19,10 @@ BoundExperts = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 
 
 def bind(op: RoutedExperts[Tensor]) -> BoundExperts:
-    return partial(_run, op=op)
+    def layers_of(index: int) -> list[Bound]:
+        return [bind_as_stored(layer) for layer in expert_layers(op, index)]
+
+    return partial(run, op=op, layers_of=layers_of)
 
 
 def router_logits(x: Tensor, op: RoutedExperts[Tensor]) -> Tensor:
@@ -60,36 +65,61 @@ def add_shared(
     return y + (shared * logits[:, op.count :].sigmoid() if op.shared_gate else shared)
 
 
-def _run(
-    x: Tensor, shared: Tensor | None, residual: Tensor | None, op: RoutedExperts[Tensor]
+def run(
+    x: Tensor,
+    shared: Tensor | None,
+    residual: Tensor | None,
+    op: RoutedExperts[Tensor],
+    layers_of: Callable[[int], Sequence[Bound]],
 ) -> Tensor:
+    """`layers_of` gives the bound `expert_layers` of this rank's nth expert."""
     logits = router_logits(x, op)
     chosen, weights = route(logits, op)
     normed, y = _normed(x, op.up), torch.zeros_like(x, dtype=torch.float32)
-    width, own = op.down.gemm.columns, len(op.own)
-    for expert in chosen.unique().tolist():
+    experts, order = chosen.flatten().sort(stable=True)
+    experts, counts = experts.unique_consecutive(return_counts=True)
+    sizes = counts.tolist()
+    tokens, factors = (
+        (order // chosen.shape[1]).split(sizes),
+        weights.view(-1, 1)[order].split(sizes),
+    )
+    for expert, own, factor in zip(experts.tolist(), tokens, factors, strict=True):
         if expert not in op.own:
             continue
-        tokens, places = torch.where(chosen == expert)
-        inputs, index = normed[tokens], expert - op.own.start
-        gate, up = (_multiply(inputs, op.up, n, width) for n in (index, own + index))
-        output = _multiply(activate(gate, up, op).to(x.dtype), op.down, index, x.shape[1])
-        y.index_add_(0, tokens, output * weights[tokens, places, None])
+        up, down = layers_of(expert - op.own.start)
+        inner = up(normed if len(own) == len(x) else normed[own], None)
+        if op.clamp:
+            gate, value = inner.float().chunk(2, dim=1)
+            inner = activate(gate, value, op).to(x.dtype)
+        if len(own) == len(x):
+            y.addcmul_(down(inner, None), factor)
+        else:
+            y.index_add_(0, own, down(inner, None) * factor)
     y = add_shared(y, shared, logits, op)
     return (y if residual is None else y + residual).to(x.dtype)
 
 
+def expert_layers(op: RoutedExperts[Tensor], index: int) -> tuple[Linear[Tensor], Linear[Tensor]]:
+    """Copies of the up and down of this rank's nth expert. Any clamp is left to the caller."""
+    count = len(op.own)
+    up = _take(op.up, (index, count + index), of=2 * count)
+    if op.clamp:
+        up = replace(up, activation=None, gated=False)
+    return up, _take(op.down, (index,), of=count)
+
+
+def _take(stack: Linear[Tensor], indices: Sequence[int], of: int) -> Linear[Tensor]:
+    """Some of the equal matrices that a layer stacks by rows, as a layer with no norm."""
+    by_row: dict[str, Any] = {
+        name: torch.cat([tensor.unflatten(0, (of, -1))[index] for index in indices])
+        for name, tensor in vars(stack).items()
+        if isinstance(tensor, Tensor)
+    }
+    return replace(stack, norm=None, **by_row)
+
+
 def _normed(x: Tensor, layer: Linear[Tensor]) -> Tensor:
     return linear.normalize(x, layer.norm) if layer.norm else x
-
-
-def _multiply(x: Tensor, stack: Linear[Tensor], index: int, rows: int) -> Tensor:
-    """By one of the matrices of so many rows that a layer stacks, with its bias, in float32."""
-    own = slice(index * rows, (index + 1) * rows)
-    scale, zero = (None if part is None else part[own] for part in (stack.scale, stack.zero))
-    matrix = replace(stack, weight=stack.weight[own], scale=scale, zero=zero)
-    y: Tensor = multiply_as_stored(x, matrix).float()
-    return y if stack.bias is None else y.add_(stack.bias[own])
 
 
 def _within_top_groups(keys: Tensor, routing: Routing) -> Tensor:

@@ -10,6 +10,7 @@ from shardwright.kernels import (
     attention_cpu,
     delta_rule,
     experts,
+    experts_cpu,
     latent_attention,
     linear,
     linear_cpu,
@@ -41,7 +42,7 @@ def kernels_for(device: torch.device) -> Kernels:
         return triton_kernels()
     return Kernels(
         bind=linear_cpu.bind,
-        bind_experts=experts.bind,
+        bind_experts=experts_cpu.bind,
         add_norm=linear.add_norm,
         attend=attention_cpu.attend,
         attend_latent=latent_attention.attend,

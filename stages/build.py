@@ -34,7 +34,7 @@ def run(context: Context, **settings: Any) -> dict[str, Any]:
         kernels = compile_kernels(
             manifest, context.rank, context.output, context.scratch, context.threads
         )
-    return {"plans": plans, "kernels": kernels}
+    return {"plans": plans, "kernels": kernels, "notes": backend.notes(manifest)}
 
 
 def _manifest(

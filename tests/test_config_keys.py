@@ -21,6 +21,10 @@ BASES = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "phi3", "gemma2", "gemma3", "gpt2"), SMALL),
     **dict.fromkeys(("bloom", "falcon-grouped", "falcon-multi-query"), SMALL),
     "qwen3": SMALL | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    **dict.fromkeys(("mixtral", "granite", "granite-moe", "gpt-oss"), SMALL),
+    "glm4-moe": SMALL | {"head_dim": 8},
+    "qwen2-moe": SMALL | {"use_sliding_window": True, "sliding_window": 20},
+    "qwen3-moe": SMALL | {"use_sliding_window": True, "sliding_window": 20},
 }
 
 HARMLESS = {
@@ -31,6 +35,9 @@ HARMLESS = {
     *("attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop", "attn_pdrop"),
     *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels"),
     "summary_first_dropout",
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+    # The multi-token head is left out.
+    *("num_mtp_layers", "num_nextn_predict_layers"),
     # The same sums in another order.
     *("chunk_size_feed_forward", "pretraining_tp", "slow_but_exact", "reorder_and_upcast_attn"),
     # Its weights, if the checkpoint has them, are refused as tensors with no place.
@@ -39,6 +46,7 @@ HARMLESS = {
 OVERRULED = {
     "falcon-grouped": {"multi_query"},
     "falcon-multi-query": {"num_kv_heads"},
+    "gpt-oss": {"hidden_act"},  # its class has its own activation
     "phi3": {"original_max_position_embeddings"},  # only longrope reads it
 }
 """Keys that do nothing beside another key of that base."""
@@ -70,6 +78,10 @@ VALUES = {
     "is_causal": [False],
     "use_bidirectional_attention": [True],
     "per_layer_config": [{"1": {"intermediate_size": 32}}],
+    "mlp_only_layers": [[1]],
+    "first_k_dense_replace": [0, 2],
+    "n_group": [2],
+    "swiglu_limit": [0.5],
     "rope_theta": [50.0],
     "rope_local_base_freq": [50.0],
     "partial_rotary_factor": [0.5],
@@ -144,7 +156,11 @@ def our_logprobs(shop, config, model):
 
 def base_config(family):
     """With the names that its class declares, and no key that would outrank a changed one."""
-    config = tiny.CONFIGS[family] | BASES[family] | {"pad_token_id": 0, "eos_token_id": 0}
+    config = (
+        (tiny.CONFIGS | tiny.RECENT)[family]
+        | BASES[family]
+        | {"pad_token_id": 0, "eos_token_id": 0}
+    )
     aliases = their_config(config).attribute_map
     return {aliases.get(key, key): value for key, value in config.items()} | {"bos_token_id": 0}
 
@@ -195,7 +211,7 @@ def is_always_refused(base, key, resolved):
 @pytest.mark.parametrize("family", BASES)
 def test_each_key_left_out(shop, family):
     """It takes the default of transformers' class, whose model is too large to run."""
-    bare = {"model_type": tiny.CONFIGS[family]["model_type"]}
+    bare = {"model_type": base_config(family)["model_type"]}
     assert our_spec(bare) == our_spec(json.loads(their_config(bare).to_json_string(use_diff=False)))
     base = base_config(family)
     for key in base.keys() - {"model_type"}:

@@ -111,6 +111,30 @@ def test_parameter_count(count, config):
     assert spec_of(config).parameter_count == count
 
 
+QWEN3_MOE = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8}
+GRANITE = {"num_local_experts": 32, "num_experts_per_tok": 8, "tie_word_embeddings": True}
+GLM = {"head_dim": 128, "attention_bias": True, "use_qk_norm": True, "first_k_dense_replace": 3}
+GLM |= {"n_routed_experts": 160, "moe_intermediate_size": 1536}
+
+
+@pytest.mark.parametrize(
+    ("total", "billions_active", "config"),
+    [
+        (46_702_792_704, 12.9, llama("mixtral", 4096, 14336, 32, 32, 8, 32000)),
+        (30_532_122_624, 3.3, llama("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, **QWEN3_MOE)),
+        (1_334_628_352, 0.4, llama("granitemoe", 1024, 512, 24, 16, 8, 49155, **GRANITE)),
+        (352_797_814_784, None, llama("glm4_moe", 5120, 12288, 92, 96, 8, 151552, **GLM)),
+        (116_829_156_672, None, {"model_type": "gpt_oss"}),
+    ],
+)
+def test_total_and_active_parameters(total, billions_active, config):
+    """The publishers of the last two leave the embedding out of their active counts."""
+    spec = spec_of(config)
+    assert spec.parameter_count == total
+    if billions_active:
+        assert spec.active_parameter_count / 1e9 == pytest.approx(billions_active, abs=0.06)
+
+
 def test_a_window_that_is_off():
     assert {layer.mixer.window for layer in spec_of(QWEN25).layers} == {0}
 
@@ -141,7 +165,9 @@ def test_each_spelling_gives_one_spec():
     [
         ({"rope_scaling": {"type": "yarm", "factor": 2}}, "Did you mean 'yarn'"),
         ({"rope_scaling": {"factor": 2}}, "no `rope_type`"),
-        ({"model_type": "mixtral"}, "'mixtral' is not supported. These are: Llama, Mistral"),
+        ({"model_type": "olmo2"}, "'olmo2' is not supported. These are: Llama, Mistral"),
+        ({"model_type": "deepseek_v32"}, "'deepseek_v32' is not supported: it has an indexer"),
+        ({"model_type": "nemotron_h"}, "'nemotron_h' is not supported: it has Mamba layers"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_key_value_heads": 5}, "5 KV heads"),

@@ -1,11 +1,18 @@
 """Calibration through experts and the other mixers."""
 
+import weakref
+from pathlib import Path
+
 import pytest
 import tiny
 import torch
-from harness import CALIBRATION, logprobs
+from harness import CALIBRATION, logprobs, weights_of
 from test_calibration import WEIGHTS, unbalance
 
+from shardwright import ShardwrightError
+from shardwright.calibration.forward import Forward
+from shardwright.calibration.layers import Calibrator
+from shardwright.planning import calibration
 from shardwright.validation.samples import DEFAULT_TEXT
 
 
@@ -25,4 +32,64 @@ def test_each_family_loses_less_than_with_plain_rounding(shop, family):
     tiny.edit_weights(WEIGHTS, unbalance)
     model = tiny.load("model")
     plain = kl(shop, model, "quantize=int4")
-    print([kl(shop, model, f"quantize={m}") / plain for m in ("gptq", "awq", "smoothquant")])
+    assert kl(shop, model, "quantize=gptq", "parallel.tp=2") < 0.6 * plain
+    assert kl(shop, model, "quantize=smoothquant") < 0.2 * plain
+
+
+@pytest.mark.parametrize(("family", "method"), [("qwen2-moe", "awq"), ("gpt-oss", "gptq")])
+def test_resuming_and_spilling_change_no_byte(shop, family, method, monkeypatch):
+    tiny.save(family, shop.folder / "model", True, torch.bfloat16, num_hidden_layers=3)
+    words = (f"quantize={method}", *CALIBRATION)
+    expected, write = weights_of(shop.build(*words).engine), Calibrator.write_layer
+
+    def interrupted(self, path, layer):
+        if layer == 2 and not Path("went-on").exists():
+            raise ShardwrightError("interrupted")
+        return write(self, path, layer)
+
+    monkeypatch.setattr(Calibrator, "write_layer", interrupted)
+    monkeypatch.setattr(calibration, "spills", lambda *_: True)
+    assert "interrupted" in shop.refusal(*words, "store=other", "output=other-engine")
+    Path("went-on").touch()
+    assert weights_of(shop.build(*words, "store=other").engine) == expected
+
+
+@pytest.mark.parametrize("method", ["gptq", "smoothquant"])
+def test_an_expert_that_gets_no_tokens(shop, method):
+    tiny.save("glm4-moe", shop.folder / "model", tokenizer=True)
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    tiny.edit_weights(WEIGHTS, lambda tensors: tensors[name][7].fill_(-9))
+    record = shop.build(f"quantize={method}", *CALIBRATION, "pipeline=export", "until=null")
+    assert record.metrics("quantize")["remarks"] == {
+        f"layer-001.expert_{matrix}.weight": "experts [7]: no tokens, so fitted to a sample of all"
+        for matrix in ("gate", "up", "down")
+    }
+    if method == "gptq":  # it still computes what it did, should a token ever choose it
+        x, outputs = torch.randn(200, 96), []
+        for model in (tiny.load("model"), tiny.load("engine")):
+            layer, only = model.model.layers[1], torch.full((200, 1), 7)
+            outputs.append(layer.mlp.experts(layer.post_attention_layernorm(x), only, only / 7))
+        assert (outputs[1] - outputs[0]).norm() < 0.25 * outputs[0].norm()
+
+
+def test_one_expert_is_in_memory_at_a_time(shop, monkeypatch):
+    tiny.save("qwen3-moe", shop.folder / "model", tokenizer=True)
+    load, alive, most = Forward._join, weakref.WeakSet(), []
+
+    def watched(self, tensors, *rest):
+        joined = load(self, tensors, *rest)
+        if tensors[0].experts:
+            alive.add(joined.untyped_storage())
+            most.append(sum(storage.nbytes() for storage in alive))
+        return joined
+
+    monkeypatch.setattr(Forward, "_join", watched)
+    shop.build("quantize=gptq", *CALIBRATION)
+    assert 0 < max(most) <= 2 * (4 * 3 * 32 * 96)  # the last is dropped once the next is read
+
+
+@pytest.mark.parametrize("ignored", ["*.expert_*", "*.expert_down", "*.expert_up", "*.up"])
+def test_leaving_matrices_out(shop, ignored):
+    model = tiny.save("qwen2-moe", shop.folder / "model", tokenizer=True)
+    words = ("quantize=awq", f'quantize.ignore=["{ignored}"]')
+    assert kl(shop, model, *words) < kl(shop, model, "quantize=int4")

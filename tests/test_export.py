@@ -39,6 +39,18 @@ def test_fused_and_tied_families(shop, family):
     check_export(shop, "quantize=int8", "quantize.group_size=16", "quantize.head=true")
 
 
+@pytest.mark.parametrize("family", tiny.RECENT)
+def test_experts_and_other_mixers(shop, family):
+    tiny.save(family, shop.folder / "model", tokenizer=True)
+    check_export(shop)
+    words = ("quantize=awq", *CALIBRATION)
+    ours = weights_of(shop.build(*words).engine)
+    if shop.build(*EXPORT, *words).metrics("export")["notes"]:  # transformers cannot load it
+        assert weights_of(shop.build("model.source=exported").engine) == ours
+        words += ('quantize.ignore=["*.expert_*"]',)
+    check_export(shop, *words)
+
+
 def test_falcon(shop):
     """transformers fails on any Falcon whose weights are packed, so this one is fp8."""
     tiny.save("falcon-grouped", shop.folder / "model")

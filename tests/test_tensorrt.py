@@ -55,6 +55,16 @@ def test_family(shop, family):
     assert compare_backends(shop, "parallel.tp=2")[1] == 2 * 4
 
 
+@pytest.mark.parametrize(
+    ("family", "in_torch"), [("qwen2-moe", "the routed experts in 1 of 2 layers")]
+)
+def test_blocks_that_run_in_torch_are_named(shop, family, in_torch):
+    tiny.save(family, shop.folder / "model")
+    compare_backends(shop, "quantize=int4")
+    (rank,) = shop.build("backend=tensorrt", "quantize=int4").metrics("build")["ranks"]
+    assert in_torch in rank["notes"][0]
+
+
 @pytest.mark.parametrize("scheme", [*FORMATS, "quantize=gptq", "quantize=awq"])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_scheme(shop, family, scheme):

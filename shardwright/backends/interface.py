@@ -66,6 +66,10 @@ class Backend(ABC):
         """The GPU memory that it takes when it is opened."""
         return 0
 
+    def notes(self, blueprint: Blueprint) -> list[str]:
+        """What a user should be told about how it runs this model."""
+        return []
+
     def runs_on_host(self, target: Target, device: str) -> bool:
         return device == "cpu"
 

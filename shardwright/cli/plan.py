@@ -48,9 +48,12 @@ def _describe(plan: planner.Plan) -> str:
         verdict = "It does not fit." if plan.problems else "It fits."
     elif plan.problems:
         verdict += " This machine cannot build it."
+    size = f"{plan.parameters:,} parameters"
+    if plan.active_parameters < plan.parameters:
+        size += f", of which {plan.active_parameters:,} are active for a token"
     return "\n\n".join(
         [
-            "\n".join([f"{plan.parameters:,} parameters", *plan.notes]),
+            "\n".join([size, *plan.notes]),
             table([("stage", "host memory", "disk"), *stages], right=(1, 2)),
             table(
                 [("fullest rank", plan.gpu or "on a GPU (name one with gpu=)"), *gpu], right=(1,)

@@ -28,16 +28,16 @@ class ExportedTensor:
     shards: list[Shard]
     """Its values, and for a quantized matrix its scales and any zero points."""
     origins: list[Origin]
-    """Of the canonical tensors in it. If it is `rearranged`, each is one whole slice."""
+    """Of the canonical tensors in it. If it `is_rearranged`, each is one whole slice."""
 
     @property
     def module(self) -> str:
         return self.shards[0].name.rpartition(".")[0]
 
-    @property
-    def rearranged(self) -> bool:
-        """Its file does not simply hold the rows of its slices in turn."""
-        return self.origins[0].stacked or self.origins[0].transposed
+
+def is_rearranged(origin: Origin) -> bool:
+    """Whether the file holds something else than the rows of some slices in turn."""
+    return origin.stacked or origin.transposed
 
 
 def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[ExportedTensor]]:
@@ -56,11 +56,10 @@ def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[ExportedTe
             members.setdefault(f"{prefix}{own.name(tensor.kind)}", []).append((piece, own))
     parts: dict[str, list[ExportedTensor]] = {}
     for name, placed in members.items():
-        slices = [piece for piece, _ in placed]
-        exported = ExportedTensor([], [origin for _, origin in placed])
-        if not exported.rearranged:
+        slices, origins = [piece for piece, _ in placed], [origin for _, origin in placed]
+        if not is_rearranged(origins[0]):
             slices = _in_published_order(placed)
-        exported.shards.extend(stack(name, slices, spec.dtype, scheme))
+        exported = ExportedTensor(stack(name, slices, spec.dtype, scheme), origins)
         parts.setdefault(slices[0].tensor.part, []).append(exported)
     return parts
 
@@ -72,17 +71,16 @@ def quantizes_experts(spec: ModelSpec, scheme: Scheme) -> bool:
 
 def notes(checkpoint: Checkpoint, scheme: Scheme) -> list[str]:
     """What whoever loads the export has to know."""
-    if not quantizes_experts(checkpoint.spec, scheme):
-        return []
     family = family_of(checkpoint.config)
-    if family.loads_separate_experts:
-        return [
-            "transformers reads quantized experts only with "
-            "quantization_config=CompressedTensorsConfig(dequantize=True)."
-        ]
+    is_w8a8 = any(format.activations == "int8" for format in scheme.distinct_formats)
+    if not quantizes_experts(checkpoint.spec, scheme) or (
+        family.loads_separate_experts and not is_w8a8
+    ):
+        return []
+    whose = "SmoothQuant" if family.loads_separate_experts else family.title
     return [
-        f"transformers cannot read {family.title}'s quantized experts, and would leave them "
-        """random. For transformers, export with quantize.ignore='["*.expert_*"]'."""
+        f"transformers does not load {whose}'s quantized experts. For transformers, export with "
+        """quantize.ignore='["*.expert_*"]'."""
     ]
 
 

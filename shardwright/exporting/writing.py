@@ -10,7 +10,7 @@ import numpy as np
 from shardwright.checkpoints import reading, safetensors
 from shardwright.checkpoints.safetensors import Stream
 from shardwright.engines import sharding
-from shardwright.exporting.layout import ExportedTensor, published_rows
+from shardwright.exporting.layout import ExportedTensor, is_rearranged, published_rows
 from shardwright.formats.dequantize import pack
 from shardwright.formats.floats import Array, numpy_dtype, to_float32
 from shardwright.formats.weights import WeightFormat
@@ -33,7 +33,7 @@ def write_part(
         if entry.origins[0].depthwise:
             channels, taps = ours[0].shape
             streams.append(replace(ours[0], shape=(channels, 1, taps)))
-        elif entry.rearranged:
+        elif is_rearranged(entry.origins[0]):
             streams.append(_rearranged(entry, source, block_values, advance))
         else:
             streams += _compressed(ours, entry.shards[0].format) if len(ours) > 1 else ours

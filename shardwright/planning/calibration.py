@@ -3,7 +3,7 @@
 import math
 
 from shardwright.formats.dtypes import ITEM_BYTES
-from shardwright.models.blocks import rank_gemms
+from shardwright.models.blocks import rank_experts, rank_gemms
 from shardwright.models.layout import rank_layouts
 from shardwright.models.parallel import UNSPLIT, Parallel
 from shardwright.models.scheme import Scheme
@@ -35,6 +35,7 @@ def activation_bytes(spec: ModelSpec, settings: Settings, device: str) -> int:
     """The float stream at three points of a layer, and a fourth after post-norms.
 
     Fitting adds the quantized stream, at two points in a parallel layer, and a matrix's input.
+    Experts add their input in each stream, their sum in float32, and what one of them computes.
     """
     streams = 4 if any(layer.post_norms for layer in spec.layers) else 3
     features = streams * spec.hidden
@@ -42,7 +43,10 @@ def activation_bytes(spec: ModelSpec, settings: Settings, device: str) -> int:
         streams = 2 if any(layer.parallel_residual for layer in spec.layers) else 1
         features += streams * spec.hidden + _matrix_sizes(spec)[0]
     item = ITEM_BYTES[spec.dtype] if device == "cuda" else 4
-    return math.prod(settings.extent(spec)) * item * features
+    token = item * features
+    if widths := [layer.experts.width for layer in spec.layers if layer.experts]:
+        token += 4 * spec.hidden + item * 2 * (spec.hidden + max(widths))
+    return math.prod(settings.extent(spec)) * token
 
 
 def _process_bytes(spec: ModelSpec) -> int:
@@ -50,9 +54,9 @@ def _process_bytes(spec: ModelSpec) -> int:
 
 
 def _working_bytes(spec: ModelSpec, settings: Settings, device: str) -> int:
-    """In float32: a layer, a chunk on its way through, and the solver's copies."""
+    """In float32: a layer with one expert, a chunk on its way through, and the solver's copies."""
     slices = (spec.layer_slices(layer, UNSPLIT) for layer in range(len(spec.layers)))
-    layer = max(sum(piece.tensor.size for piece in own) for own in slices)
+    layer = max(sum(math.prod(piece.tensor.member_shape) for piece in own) for own in slices)
     windows, length = settings.extent(spec)
     tokens = min(windows, windows_at_once(length, device)) * length
     widest, largest = _matrix_sizes(spec)
@@ -65,4 +69,5 @@ def _matrix_sizes(spec: ModelSpec) -> tuple[int, int]:
     """Of the layers' fused matrices: the most columns, and the most weights."""
     (layout,) = rank_layouts(spec, Parallel())
     *gemms, _head = rank_gemms(layout, Scheme())
+    gemms += [gemm for op in rank_experts(layout, Scheme()) for gemm in op.gemms]
     return max(gemm.columns for gemm in gemms), max(gemm.rows * gemm.columns for gemm in gemms)

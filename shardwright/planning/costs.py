@@ -8,6 +8,7 @@ from shardwright.checkpoints import source
 from shardwright.engines.manifest import Blueprint
 from shardwright.engines.recipe import Recipe
 from shardwright.formats.dtypes import ITEM_BYTES
+from shardwright.models.experts import ROUTER
 from shardwright.models.families.tokenizers import VOCABULARY_FILES
 from shardwright.models.layout import rank_layouts
 from shardwright.models.parallel import Parallel
@@ -103,7 +104,9 @@ def _quantize_disk(settings: Settings, blueprint: Blueprint, device: str, budget
             sizes.append(tensor.shape[0] * format.num_groups(tensor.shape[1]) * item)
             if calibrated:
                 sizes.append(tensor.size * format.bits // 8)
-        elif calibrated and len(tensor.shape) == 1:
+        elif calibrated and tensor.fused == ROUTER:
+            sizes.append(tensor.size * ITEM_BYTES["float32"])
+        elif calibrated and len(tensor.shape) == 1 and not tensor.experts:
             sizes.append(tensor.size * item)
     total = sum(sizes) + len(sizes) * _HEADER_ENTRY_BYTES
     if settings.calibrates and calibration.spills(spec, settings, device, budget):

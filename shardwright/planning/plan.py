@@ -12,6 +12,7 @@ from shardwright.engines.manifest import Blueprint, settle_limits
 from shardwright.engines.recipe import Recipe
 from shardwright.kernels import registry as kernels
 from shardwright.models.config import Corrections, load_config, read_model
+from shardwright.models.layout import RankLayout
 from shardwright.models.parallel import Parallel
 from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
@@ -37,6 +38,8 @@ class SourceModel:
 @dataclass
 class Plan:
     parameters: int
+    active_parameters: int
+    """Those that one token goes through."""
     host_budget_bytes: int
     stage_host_bytes: dict[str, int]
     stage_disk_bytes: dict[str, int]
@@ -105,7 +108,7 @@ def plan(recipe: Recipe, stages: Collection[str], model: SourceModel) -> Plan:
     cache, free = CacheConfig.of(blueprint), _free_for_a_rank(recipe)
     pages, missing = (cache.min_pages, 0) if free is None else memory.gpu_pages(blueprint, free)
     ranks = (
-        memory.fixed_bytes(blueprint, layout) | {"kv_cache": pages * cache.page_bytes(layout)}
+        memory.fixed_bytes(blueprint, layout) | _cache_bytes(cache, layout, pages)
         for layout in blueprint.layouts
     )
 
@@ -118,6 +121,7 @@ def plan(recipe: Recipe, stages: Collection[str], model: SourceModel) -> Plan:
         disk = {"download": download} | disk
     result = Plan(
         parameters=model.spec.parameter_count,
+        active_parameters=model.spec.active_parameter_count,
         host_budget_bytes=budget,
         stage_host_bytes=of_stages(
             costs.host_bytes(recipe, blueprint, device, budget - host.PARENT)
@@ -128,7 +132,7 @@ def plan(recipe: Recipe, stages: Collection[str], model: SourceModel) -> Plan:
         gpu_budget_bytes=None if free is None else int(free * blueprint.gpu_fraction),
         gpu_fits=not missing,
         cache_tokens=cache.tokens_held(pages),
-        notes=model.notes,
+        notes=(*model.notes, *backend_of(blueprint).notes(blueprint)),
     )
     if gpu and missing and "build" in stages:
         result.problems.append(
@@ -138,6 +142,13 @@ def plan(recipe: Recipe, stages: Collection[str], model: SourceModel) -> Plan:
     if result.host_bytes > budget:
         result.problems.append(_host_problem(result, recipe))
     return result
+
+
+def _cache_bytes(cache: CacheConfig, layout: RankLayout, pages: int) -> dict[str, int]:
+    sizes = {"kv_cache": pages * cache.page_bytes(layout)}
+    if states := cache.state_bytes(layout, pages):
+        sizes["recurrent_state"] = states
+    return sizes
 
 
 def _check_runs(blueprint: Blueprint) -> None:

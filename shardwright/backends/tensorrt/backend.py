@@ -65,6 +65,9 @@ class TensorRTBackend(Backend):
     ) -> int:
         return workspace.stand_in_bytes(blueprint, layout, tokens)
 
+    def notes(self, blueprint: Blueprint) -> list[str]:
+        return support.left_to_torch(blueprint.spec)
+
     def runs_on_host(self, target: Target, device: str) -> bool:
         return not library.fits_device(target, device)
 

@@ -1,8 +1,12 @@
 """The GPUs and precisions that TensorRT supports, by compute capability."""
 
+from collections import Counter
 from collections.abc import Iterable
 
+from shardwright.models.delta_net import GatedDeltaNet
+from shardwright.models.latent_attention import LatentAttention
 from shardwright.models.scheme import Scheme
+from shardwright.models.spec import ModelSpec
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.hardware import Gpu
 
@@ -26,6 +30,22 @@ def check_precisions(gpu: Gpu, dtype: str, scheme: Scheme, rtx: bool) -> None:
             f"{gpu.name} has no {' and no '.join(lacking)} in TensorRT{'-RTX' * rtx}. "
             f"Build with {' and '.join(instead)}, or with backend=torch."
         )
+
+
+def left_to_torch(spec: ModelSpec) -> list[str]:
+    """A sentence on the blocks that no plan expresses. Attention is never in one."""
+    counts = Counter[str]()
+    for layer in spec.layers:
+        if layer.experts:
+            counts["the router and the routed experts"] += 1
+        if isinstance(layer.mixer, GatedDeltaNet):
+            counts["the convolution and the delta rule"] += 1
+        if isinstance(layer.mixer, LatentAttention):
+            counts["the latent's projection to keys and values"] += 1
+    blocks = [f"{what} in {count} of {len(spec.layers)} layers" for what, count in counts.items()]
+    return (
+        [f"These run in torch, outside the TensorRT plans: {'; '.join(blocks)}."] if blocks else []
+    )
 
 
 def listed(capabilities: Iterable[tuple[int, int]]) -> str:

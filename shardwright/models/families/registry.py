@@ -45,6 +45,18 @@ FAMILIES: tuple[Family, ...] = (
     bloom.Bloom(),
 )
 
+_MAMBA = "Mamba layers"
+_LACKING = {
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), "an indexer that picks the keys to attend to"),
+    **dict.fromkeys(("nemotron_h", "granitemoehybrid", "jamba", "bamba", "falcon_h1"), _MAMBA),
+    **dict.fromkeys(("mamba", "mamba2", "falcon_mamba", "zamba2"), _MAMBA),
+    **dict.fromkeys(("gemma3n", "gemma3n_text"), "per-layer embeddings and shared KV caches"),
+    **dict.fromkeys(("llama4", "llama4_text"), "routing weights on the experts' inputs"),
+    "kimi_linear": "Kimi delta attention",
+    "minimax_m2": "one q and k norm across all heads",
+}
+"""What the relatives of supported families need beyond them, by model type."""
+
 CONFIG, PARAMS = "config.json", "params.json"
 
 
@@ -58,5 +70,10 @@ def family_of(config: Config) -> Family:
         if config.get("model_type") in family.model_types:
             return family
     name = config.get("model_type") or config.get("architectures") or "a config with no model_type"
+    if isinstance(name, str) and name in _LACKING:
+        raise ShardwrightError(
+            f"The architecture {name!r} is not supported: it has {_LACKING[name]}, which "
+            "Shardwright does not implement."
+        )
     supported = ", ".join(family.title for family in FAMILIES)
     raise ShardwrightError(f"The architecture {name!r} is not supported. These are: {supported}.")
