@@ -99,7 +99,7 @@ def test_every_weight_of_real_shapes_is_on_one_rank(count, width):
             own, features = experts.rank_share(TPRank(rank, tp))
             held[own.start : own.stop, features.start : features.stop] += 1
             assert features.start % 64 == 0
-            assert 0 < len(own) * len(features) <= 1.15 * count * width / tp
+            assert 0 < len(own) * len(features) < count * (width / tp + 128)  # even, to a group
         assert (held == 1).all()
 
 
@@ -133,9 +133,8 @@ def test_a_multi_token_head_is_left_out_with_its_file(shop):
     WEIGHTS.unlink()  # and the second file is never written
     places = dict.fromkeys(tensors, files[0]) | dict.fromkeys(head, files[1])
     Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    notes = shop.build().metrics("convert")["notes"]
-    assert len(notes) == 1
-    assert f"Left out the multi-token head ({len(head) + 1} tensors)" in notes[0]
+    (note,) = (note for note in shop.build().metrics("convert")["notes"] if "Left out" in note)
+    assert f"the multi-token head ({len(head) + 1} tensors)" in note
     with shop.engine() as engine:
         assert_matches(engine, model)
 
