@@ -1,7 +1,8 @@
 """The gated delta rule on a GPU: one fused kernel for decodes, and the chunked form for prefills.
 
-The chunked form is that of Yang et al. (2024). All chunks first solve for their updates in
-parallel, as `U - W S` of the state S that they will start from. A scan then carries S through them.
+The chunked form is that of Yang et al. (2024). After the convolution, all chunks solve for their
+updates in parallel, as `U - W S` of the state S that they will start from. A scan then carries S
+through them, in float32.
 """
 
 from typing import Any
@@ -31,45 +32,59 @@ def mix(
     _, heads, key_dim, value_dim = state.matrices.shape
     out = qkvz.new_empty(len(qkvz), heads * value_dim)
     block_k, block_v = (max(16, triton.next_power_of_2(dim)) for dim in (key_dim, value_dim))
-    shared: dict[str, Any] = {
-        "Out": out,
+    sizes: dict[str, Any] = {
+        "HEADS": heads,
+        "KEY_HEADS": layer.key_heads,
+        "KEY_DIM": key_dim,
+        "VALUE_DIM": value_dim,
+        **launch.pdl_options(),
+    }
+    slots: dict[str, Any] = sizes | {
         "ReqIndices": metadata.req_indices,
         "Positions": metadata.positions,
         "StateSlots": metadata.state_slots,
         "SLOT_STRIDE": state.matrices.stride(0),
-        "HEADS": heads,
-        "KEY_DIM": key_dim,
-        "VALUE_DIM": value_dim,
-        "BLOCK_K": block_k,
-        **launch.pdl_options(),
     }
-    inputs = shared | {
-        "QKVZ": qkvz,
-        "Rings": state.conv_inputs,
-        "KEY_HEADS": layer.key_heads,
-        "TAPS": layer.conv.shape[1],
-        "BLOCK_V": block_v,
-    }
-    weights = {"BA": ba, "Conv": layer.conv, "ALog": layer.a_log, "DtBias": layer.dt_bias}
+    inputs = slots | {"QKVZ": qkvz, "Rings": state.conv_inputs, "TAPS": layer.conv.shape[1]}
+    output = {"Out": out, "BLOCK_K": block_k, "BLOCK_V": block_v}
+    gates = {"BA": ba, "ALog": layer.a_log, "DtBias": layer.dt_bias}
     norm = {"NormWeight": layer.out_norm.weight, "eps": layer.out_norm.eps}
     if metadata.num_decodes:
         _decode[metadata.num_decodes, heads](
-            Matrices=state.matrices, num_warps=8, **inputs, **weights, **norm
+            Matrices=state.matrices,
+            Conv=layer.conv,
+            num_warps=8,
+            **inputs,
+            **output,
+            **gates,
+            **norm,
         )
-    if len(metadata.spans) > metadata.num_decodes:
-        spans, chunks = _spans_and_chunks(metadata)
-        solved = {
-            "QKW": qkvz.new_empty(len(qkvz), heads, 3, key_dim),
-            "Scores": qkvz.new_empty(len(qkvz), heads, DELTA_CHUNK),
-            "Decays": qkvz.new_empty(len(qkvz), heads, dtype=torch.float32),
-            "PRECISION": "tf32x3" if qkvz.dtype == torch.float32 else "tf32",
-        }
-        _solve_chunks[len(chunks), heads](Chunks=chunks, num_warps=8, **inputs, **weights, **solved)
-        columns = min(block_v, _SCAN_COLUMNS)
-        _scan_chunks[len(spans), heads, triton.cdiv(value_dim, columns)](
-            Spans=spans, Matrices=state.matrices, BLOCK_V=columns, num_stages=1, **shared, **solved
-        )
-        _finish_chunks[len(chunks), heads](Chunks=chunks, **inputs, **norm)
+    if len(metadata.spans) == metadata.num_decodes:
+        return out
+
+    spans, chunks = _spans_and_chunks(metadata)
+    convolved = qkvz.new_empty(len(qkvz), len(layer.conv))
+    solved = {
+        "QKV": convolved,
+        "W": qkvz.new_empty(len(qkvz), heads, key_dim),
+        "Scores": qkvz.new_empty(len(qkvz), heads, DELTA_CHUNK),
+        "LogDecays": qkvz.new_empty(len(qkvz), heads, dtype=torch.float32),
+        "PRECISION": "tf32x3" if qkvz.dtype == torch.float32 else "tf32",
+    }
+    _convolve_chunks[len(chunks), 2 * layer.key_heads + heads](
+        Chunks=chunks, QKV=convolved, Conv=layer.conv, BLOCK=max(block_k, block_v), **inputs
+    )
+    _solve_chunks[len(chunks), heads](Chunks=chunks, **sizes, **output, **gates, **solved)
+    columns = min(block_v, _SCAN_COLUMNS)
+    _scan_chunks[len(spans), heads, triton.cdiv(value_dim, columns)](
+        Spans=spans,
+        Matrices=state.matrices,
+        num_stages=2 if block_k * qkvz.itemsize <= 256 else 1,
+        **slots,
+        **output | {"BLOCK_V": columns},
+        **solved,
+    )
+    _finish_chunks[len(chunks), heads](Chunks=chunks, **inputs, **output, **norm)
     return out
 
 
@@ -106,18 +121,18 @@ def _decode(
     key, value = tl.arange(0, BLOCK_K)[:, None], tl.arange(0, BLOCK_V)[None, :]
     is_key, is_value = key < KEY_DIM, value < VALUE_DIM
     matrix_at = Matrices + slot * SLOT_STRIDE + (head * KEY_DIM + key) * VALUE_DIM + value
-    matrix = tl.load(matrix_at, is_key & is_value & (position > 0), other=0.0)
+    matrix = tl.where(position > 0, _load(matrix_at, is_key & is_value), 0.0)
 
     span = (QKVZ + row * WIDTH, Rings + slot * SLOT_STRIDE, position)
     q_at, k_at, v_at = _channels(head, key, value, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM)
-    token = tl.zeros([1, 1], tl.int32)
-    q = _convolve(span, token, q_at, is_key, is_key, Conv, CHANNELS, WIDTH, TAPS)
-    k = _convolve(span, token, k_at, is_key, is_key, Conv, CHANNELS, WIDTH, TAPS)
+    # Side by side, q and k give every thread a value. Apart, each warp would compute them anew.
+    qk_at, token = tl.where(tl.arange(0, 2)[None, :] == 0, q_at, k_at), tl.zeros([1, 1], tl.int32)
+    qk = _convolve(span, token, qk_at, is_key, is_key, Conv, CHANNELS, WIDTH, TAPS)
     v = _convolve(span, token, v_at, is_value, is_value, Conv, CHANNELS, WIDTH, TAPS)
-    _remember(span, token, q_at, is_key, CHANNELS, WIDTH, TAPS)
-    _remember(span, token, k_at, is_key, CHANNELS, WIDTH, TAPS)
+    _remember(span, token, qk_at, is_key, CHANNELS, WIDTH, TAPS)
     _remember(span, token, v_at, is_value, CHANNELS, WIDTH, TAPS)
-    q, k = _unit(q, 0) * KEY_DIM**-0.5, _unit(k, 0)
+    q, k = tl.split(_unit(qk, 0))
+    q, k = q[:, None] * KEY_DIM**-0.5, k[:, None]
     beta, log_decay = _gates(BA + row * 2 * HEADS, True, head, ALog, DtBias, HEADS)
 
     matrix *= tl.exp(log_decay)
@@ -130,60 +145,79 @@ def _decode(
 
 
 @jit(do_not_specialize_on_alignment=_INDICES)
-def _solve_chunks(
-    QKVZ: Value, BA: Value, Out: Value, QKW: Value, Scores: Value, Decays: Value, Chunks: Value,
-    Rings: Value, ReqIndices: Value, Positions: Value, StateSlots: Value, Conv: Value, ALog: Value,
-    DtBias: Value, SLOT_STRIDE: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TAPS: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr, PRECISION: tl.constexpr, USE_PDL: tl.constexpr,
+def _convolve_chunks(
+    QKVZ: Value, QKV: Value, Chunks: Value, Rings: Value, ReqIndices: Value, Positions: Value,
+    StateSlots: Value, Conv: Value, SLOT_STRIDE: tl.constexpr, HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TAPS: tl.constexpr,
+    BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """All of one chunk and value head that does not depend on the state. U goes to `Out`."""
-    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    """One chunk of one head of q, k or v. q and k are normalized."""
+    KEYS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM
+    CHANNELS: tl.constexpr = KEYS + HEADS * VALUE_DIM
     WIDTH: tl.constexpr = CHANNELS + HEADS * VALUE_DIM
-    head = tl.program_id(1)
+    head, feature = tl.program_id(1), tl.arange(0, BLOCK)[None, :]
+    if head < 2 * KEY_HEADS:
+        offset, size = head * KEY_DIM, KEY_DIM
+    else:
+        offset, size = KEYS + (head - 2 * KEY_HEADS) * VALUE_DIM, VALUE_DIM
     pdl_wait(USE_PDL)
     start, stop, first = _chunk_rows(Chunks)
     position, slot = _locate(start, Positions, ReqIndices, StateSlots)
-    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
-    key, value = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_V)[None, :]
-    rows, token, is_token = first + i, (first - start).to(tl.int32) + i, first + i < stop
-    is_key, is_value = key < KEY_DIM, value < VALUE_DIM
-    key_mask, value_mask = is_token & is_key, is_token & is_value
-
     span = (QKVZ + start * WIDTH, Rings + slot * SLOT_STRIDE, position)
+    rows, channel = first + tl.arange(0, _CHUNK)[:, None], offset + feature
+    token, mask = (rows - start).to(tl.int32), (rows < stop) & (feature < size)
+    x = _convolve(span, token, channel, feature < size, mask, Conv, CHANNELS, WIDTH, TAPS)
+    if head < 2 * KEY_HEADS:
+        x = _unit(x, 1) * tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+    tl.store(QKV + rows * CHANNELS + channel, x, mask)
+
+
+@jit
+def _solve_chunks(
+    QKV: Value, BA: Value, Out: Value, W: Value, Scores: Value, LogDecays: Value, Chunks: Value,
+    ALog: Value, DtBias: Value, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """All of one chunk and value head that does not depend on the state. U goes to `Out`."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    head = tl.program_id(1)
+    pdl_wait(USE_PDL)
+    _, stop, first = _chunk_rows(Chunks)
+    rows = first + tl.arange(0, _CHUNK)
+    beta, log_decay = _gates(BA + rows * 2 * HEADS, rows < stop, head, ALog, DtBias, HEADS)
+    total = tl.cumsum(tl.where(rows < stop, log_decay, 0.0), 0)  # since the chunk's start
+    tl.store(LogDecays + rows * HEADS + head, total, rows < stop)
+    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    between = tl.exp(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
+
+    key, value = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_V)[None, :]
+    is_token, at = rows[:, None] < stop, rows[:, None] * HEADS + head
+    key_mask, value_mask = is_token & (key < KEY_DIM), is_token & (value < VALUE_DIM)
     q_at, k_at, v_at = _channels(head, key, value, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM)
-    beta, log_decay = _gates(BA + rows * 2 * HEADS, is_token, head, ALog, DtBias, HEADS)
-    log_decay = tl.where(is_token, log_decay, 0.0)
-    total, chunk_total = tl.cumsum(log_decay, 0), tl.sum(log_decay)
-    between = tl.exp(tl.where(i >= j, total - tl.trans(total), float("-inf")))
-    tl.store(Decays + first * HEADS + head, tl.exp(chunk_total))
-
-    qkw_at = QKW + (rows * HEADS + head) * 3 * KEY_DIM + key
-    q = _convolve(span, token, q_at, is_key, key_mask, Conv, CHANNELS, WIDTH, TAPS)
-    q = _unit(q, 1) * KEY_DIM**-0.5
-    k = _unit(_convolve(span, token, k_at, is_key, key_mask, Conv, CHANNELS, WIDTH, TAPS), 1)
+    tokens = QKV + rows[:, None] * CHANNELS
+    q, k = tl.load(tokens + q_at, key_mask, other=0.0), tl.load(tokens + k_at, key_mask, other=0.0)
     scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * between
-    tl.store(Scores + (rows * HEADS + head) * _CHUNK + j, scores, is_token)
-    tl.store(qkw_at, q * tl.exp(total), key_mask)
-    tl.store(qkw_at + KEY_DIM, k * tl.exp(chunk_total - total), key_mask)
+    tl.store(Scores + at * _CHUNK + j, scores, is_token)
 
-    system = beta * tl.dot(k, tl.trans(k), input_precision=PRECISION) * between
-    inverse = _invert(tl.where(i > j, system, 0.0), PRECISION)
-    w = tl.dot(inverse, k * (beta * tl.exp(total)), input_precision=PRECISION)
-    tl.store(qkw_at + 2 * KEY_DIM, w, key_mask)
-    v = _convolve(span, token, v_at, is_value, value_mask, Conv, CHANNELS, WIDTH, TAPS)
-    u = tl.dot(inverse, v * beta, input_precision=PRECISION)
-    tl.store(Out + (rows * HEADS + head) * VALUE_DIM + value, u, value_mask)
+    system = beta[:, None] * tl.dot(k, tl.trans(k), input_precision=PRECISION) * between
+    inverse = _invert(tl.where(i > j, system, 0.0), PRECISION) * beta[None, :]
+    w = tl.dot(inverse * tl.exp(total)[None, :], k.to(tl.float32), input_precision=PRECISION)
+    tl.store(W + at * KEY_DIM + key, w, key_mask)
+    u = tl.dot(inverse, _load(tokens + v_at, value_mask), input_precision=PRECISION)
+    tl.store(Out + at * VALUE_DIM + value, u, value_mask)
 
 
 @jit(do_not_specialize_on_alignment=_INDICES)
 def _scan_chunks(
-    Out: Value, QKW: Value, Scores: Value, Decays: Value, Spans: Value, Matrices: Value,
-    ReqIndices: Value, Positions: Value, StateSlots: Value, SLOT_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr, PRECISION: tl.constexpr, USE_PDL: tl.constexpr,
+    Out: Value, QKV: Value, W: Value, Scores: Value, LogDecays: Value, Spans: Value,
+    Matrices: Value, ReqIndices: Value, Positions: Value, StateSlots: Value,
+    SLOT_STRIDE: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Carry some columns of one head's state through a span. The outputs replace U in `Out`."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     head = tl.program_id(1)
     pdl_wait(USE_PDL)
     start, stop = tl.load(Spans + 2 * tl.program_id(0)), tl.load(Spans + 2 * tl.program_id(0) + 1)
@@ -191,24 +225,25 @@ def _scan_chunks(
     key, value = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     in_matrix = (key[:, None] < KEY_DIM) & (value < VALUE_DIM)
     matrix_at = Matrices + slot * SLOT_STRIDE + (head * KEY_DIM + key[:, None]) * VALUE_DIM + value
-    matrix = tl.load(matrix_at, in_matrix & (position > 0), other=0.0)
+    matrix = tl.where(position > 0, _load(matrix_at, in_matrix), 0.0)
+    q_at, k_at, _ = _channels(head, key[None, :], value, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM)
     for first in range(start, stop, _CHUNK):
-        rows = first + tl.arange(0, _CHUNK)[:, None]
-        at, is_token = rows.to(tl.int64) * HEADS + head, rows < stop
-        qkw_at, key_mask = (
-            QKW + at * 3 * KEY_DIM + key[None, :],
-            is_token & (key[None, :] < KEY_DIM),
-        )
-        out_at, value_mask = Out + at * VALUE_DIM + value, is_token & (value < VALUE_DIM)
-        q = _load(qkw_at, key_mask)
-        k = _load(qkw_at + KEY_DIM, key_mask)
-        w = _load(qkw_at + 2 * KEY_DIM, key_mask)
+        rows = (first + tl.arange(0, _CHUNK)).to(tl.int64)
+        total = tl.load(LogDecays + tl.minimum(rows, stop - 1) * HEADS + head)
+        chunk_total = tl.load(LogDecays + (tl.minimum(first + _CHUNK, stop) - 1) * HEADS + head)
+        is_token, at = rows[:, None] < stop, rows[:, None] * HEADS + head
+        key_mask, value_mask = is_token & (key[None, :] < KEY_DIM), is_token & (value < VALUE_DIM)
+        q = _load(QKV + rows[:, None] * CHANNELS + q_at, key_mask)
+        k = _load(QKV + rows[:, None] * CHANNELS + k_at, key_mask)
+        w = _load(W + at * KEY_DIM + key[None, :], key_mask)
         scores = _load(Scores + at * _CHUNK + tl.arange(0, _CHUNK)[None, :], is_token)
+        out_at = Out + at * VALUE_DIM + value
         updates = _load(out_at, value_mask) - tl.dot(w, matrix, input_precision=PRECISION)
-        output = tl.dot(q, matrix, input_precision=PRECISION)
+        output = tl.dot(q, matrix, input_precision=PRECISION) * tl.exp(total)[:, None]
         tl.store(out_at, tl.dot(scores, updates, output, input_precision=PRECISION), value_mask)
-        matrix *= tl.load(Decays + first * HEADS + head)
-        matrix += tl.dot(tl.trans(k), updates, input_precision=PRECISION)
+        updates *= tl.exp(chunk_total - total)[:, None]
+        change = tl.dot(tl.trans(k), updates, input_precision=PRECISION)
+        matrix = matrix * tl.exp(chunk_total) + change
     tl.store(matrix_at, matrix, in_matrix)
 
 

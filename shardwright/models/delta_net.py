@@ -25,6 +25,7 @@ class GatedDeltaNet(Struct, frozen=True, kw_only=True, tag="gated_delta_net"):
     input_linears: ClassVar[tuple[str, ...]] = ("qkvz", "ba")
     output_linear: ClassVar = "out"
     rope: ClassVar[None] = None
+    alibi: ClassVar[None] = None
 
     key_heads: Count
     """Of q and k. Each serves a group of value heads."""
@@ -40,6 +41,10 @@ class GatedDeltaNet(Struct, frozen=True, kw_only=True, tag="gated_delta_net"):
                 f"The model's config is not valid: its linear attention has {self.value_heads} "
                 f"value heads for {self.key_heads} key heads."
             )
+
+    @property
+    def heads(self) -> int:
+        return self.value_heads
 
     @property
     def max_tp(self) -> int:
@@ -80,10 +85,10 @@ class GatedDeltaNet(Struct, frozen=True, kw_only=True, tag="gated_delta_net"):
         return StateSpec((len(heads), self.key_dim, self.value_dim), (self.conv_taps, channels))
 
     def peak_features(self, tp: TPRank) -> int:
-        """q, k and v, and for each head z, the output and what the chunked form solves for."""
+        """q, k and v around the convolution, and each head's z, output and chunked form."""
         state = self.cache(tp)
         heads, channels = state.matrices[0], state.conv_inputs[1]
-        return channels + heads * (2 * self.value_dim + 3 * self.key_dim + DELTA_CHUNK + 4)
+        return 2 * channels + heads * (2 * self.value_dim + self.key_dim + DELTA_CHUNK + 4)
 
     def smoothing_pairs(self) -> list[SmoothingPair]:
         return []
