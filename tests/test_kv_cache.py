@@ -261,5 +261,5 @@ def test_how_often_a_sequence_is_computed_again():
         return lengths
 
     assert starts("yarn") == [1]
-    assert starts("qwen_ntk") == [1, 4097, 8193, 16385]
+    assert starts("stepped_ntk") == [1, 4097, 8193, 16385]
     assert sum(starts("dynamic")) < 12 * 32768

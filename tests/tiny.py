@@ -3,6 +3,7 @@
 import copy
 import json
 
+import tiny_mixers
 import tokenizers
 import torch
 import transformers
@@ -96,6 +97,7 @@ RECENT = {
         "attention_bias": True,
         "use_qk_norm": True,
     },
+    **tiny_mixers.CONFIGS,
 }
 """Families with experts or with other mixers than attention."""
 
@@ -118,6 +120,7 @@ def make(family, **changes):
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer.add_(torch.randn_like(buffer), alpha=0.1)
+    tiny_mixers.adjust(model)
     return model.eval()
 
 

@@ -35,6 +35,8 @@ def upgrade(manifest: Json) -> Json:
 
 def _spec(old: Json) -> Json:
     """Format 1 described one layer, and listed only the windows and score scales by layer."""
+    if old["rope"] and old["rope"].get("rope_type") == "qwen_ntk":  # as format 1 spelled it
+        old = old | {"rope": old["rope"] | {"rope_type": "stepped_ntk"}}
     norm = {"kind": old["norm"], "eps": old["norm_eps"]}
     depth = range(msgspec.convert(old["layers"], Count))
     attention = {

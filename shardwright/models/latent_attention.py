@@ -24,6 +24,7 @@ class LatentAttention(Struct, frozen=True, kw_only=True, tag="latent_attention")
 
     input_linears: ClassVar[tuple[str, ...]] = ("q_a", "kv_a")
     output_linear: ClassVar = "out"
+    alibi: ClassVar[None] = None
 
     heads: Count
     q_rank: Size | None

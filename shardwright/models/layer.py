@@ -5,7 +5,9 @@ from typing import Any, ClassVar, Generic, Protocol
 
 from shardwright.kernels.operands import Norm
 from shardwright.models.attention import Attention
+from shardwright.models.delta_net import GatedDeltaNet
 from shardwright.models.experts import EXPERT_UP, Experts, ExpertsBesideMlp
+from shardwright.models.latent_attention import LatentAttention
 from shardwright.models.mlp import Mlp
 from shardwright.models.norms import NormSpec
 from shardwright.models.ops import Forward, LayerContext, T
@@ -15,7 +17,7 @@ from shardwright.models.smoothing import SmoothingPair
 from shardwright.models.tensors import Module
 
 # A new kind joins one of these as a union. Its tag tells it apart in a manifest.
-Mixer = Attention
+Mixer = Attention | GatedDeltaNet | LatentAttention
 FeedForward = Mlp | Experts | ExpertsBesideMlp
 
 
@@ -79,6 +81,12 @@ class LayerSpec:
         """For a family whose feed-forward parts are all dense."""
         assert isinstance(self.feed_forward, Mlp)
         return self.feed_forward
+
+    @property
+    def attention(self) -> Attention:
+        """The mixer, in a family that has no other kind."""
+        assert isinstance(self.mixer, Attention)
+        return self.mixer
 
     @property
     def experts(self) -> Experts | None:

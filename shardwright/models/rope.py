@@ -7,13 +7,14 @@ from typing import Literal
 from shardwright.models.sizes import Positive, Size
 
 RopeType = Literal[
-    "default", "linear", "dynamic", "llama3", "yarn", "longrope", "qwen_ntk", "proportional"
+    "default", "linear", "dynamic", "llama3", "yarn", "longrope", "stepped_ntk", "proportional"
 ]
+"""`stepped_ntk` is dynamic NTK that changes only when the length doubles."""
 
 
 @dataclass(frozen=True)
 class QueryScaling:
-    """Llama 4's: a query is multiplied by 1 + beta * ln(1 + position // period)."""
+    """Attention temperature: a query is multiplied by 1 + beta * ln(1 + position // period)."""
 
     beta: float
     period: Size
@@ -53,7 +54,7 @@ class Rope:
         excess = max(length / self.original_max_position_embeddings, 1.0)
         if self.rope_type == "dynamic":
             return self.factor * (excess - 1) + 1
-        if self.rope_type == "qwen_ntk":
+        if self.rope_type == "stepped_ntk":
             return float(2 ** math.ceil(math.log2(excess) + 1) - 1)
         return 1.0
 

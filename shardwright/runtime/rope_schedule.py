@@ -1,6 +1,6 @@
 """Which rope frequencies a sequence has, where they depend on its length.
 
-Longrope, dynamic NTK and Qwen's NTK scale the frequencies once a sequence is past the trained
+Longrope, dynamic NTK and stepped NTK scale the frequencies once a sequence is past the trained
 length. The KV of every layer depends on them, so a change means computing the sequence again.
 """
 

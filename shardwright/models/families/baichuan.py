@@ -48,7 +48,7 @@ class Baichuan(Family):
     def origins(self, config: Config, layer: LayerSpec) -> Origins:
         return {
             **llama.NAMES,
-            **fused("layers.{}.self_attn.W_pack", qkv_widths(layer.mixer)),
+            **fused("layers.{}.self_attn.W_pack", qkv_widths(layer.attention)),
             "logits": Origin("lm_head", norm_head=config["norm_head"]),
         }
 

@@ -72,12 +72,14 @@ class Bloom(Family):
 
     def origins(self, config: Config, layer: LayerSpec) -> Origins:
         """The fused rows go KV head by KV head: its query heads, its key, its value."""
-        groups = layer.mixer.kv_heads
+        groups = layer.attention.kv_heads
         return {
             "tokens": "word_embeddings",
             "embedding_norm": "word_embeddings_layernorm",
             "attention_norm": "h.{}.input_layernorm",
-            **fused("h.{}.self_attention.query_key_value", qkv_widths(layer.mixer, groups), groups),
+            **fused(
+                "h.{}.self_attention.query_key_value", qkv_widths(layer.attention, groups), groups
+            ),
             "out": "h.{}.self_attention.dense",
             "mlp_norm": "h.{}.post_attention_layernorm",
             "up": "h.{}.mlp.dense_h_to_4h",

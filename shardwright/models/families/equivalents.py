@@ -10,7 +10,7 @@ from shardwright.models.spec import ModelSpec
 
 
 def description(spec: ModelSpec) -> str:
-    added = " with ALiBi in place of rope" if spec.layers[0].mixer.alibi else ""
+    added = " with ALiBi in place of rope" if spec.layers[0].attention.alibi else ""
     added += " with log-n scaling" if spec.rope and spec.rope.logn else ""
     return f"{added}, as the equivalent of {spec.family}"
 
@@ -28,7 +28,7 @@ def adapt(model: Any, spec: ModelSpec, length: int, device: torch.device) -> dic
 
         for layer in model.model.layers:
             layer.self_attn.q_proj.register_forward_hook(grow)
-    attention = spec.layers[0].mixer
+    attention = spec.layers[0].attention
     if not attention.alibi:
         return {}
     from transformers.models.bloom.modeling_bloom import build_alibi_tensor

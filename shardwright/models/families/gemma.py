@@ -24,7 +24,7 @@ from shardwright.models.sizes import Count, Positive, Size
 from shardwright.models.spec import ModelSpec
 
 # `post_attention_layernorm` is not the norm that it is in Llama.
-_NAMES = llama.NAMES | {
+NAMES = llama.NAMES | {
     "attention_post_norm": "layers.{}.post_attention_layernorm",
     "mlp_norm": "layers.{}.pre_feedforward_layernorm",
     "mlp_post_norm": "layers.{}.post_feedforward_layernorm",
@@ -91,7 +91,7 @@ class Gemma2(Family):
         return _model(config, keys, full_every=2, ropes={_FULL: rope, _SLIDING: rope}, qk_norm=None)
 
     def origins(self, config: Config, layer: LayerSpec) -> Origins:
-        return _NAMES
+        return NAMES
 
 
 class Gemma3(Family):
@@ -122,7 +122,7 @@ class Gemma3(Family):
         return _model(config, keys, keys.sliding_window_pattern, ropes, qk_norm=keys.norm)
 
     def origins(self, config: Config, layer: LayerSpec) -> Origins:
-        return _NAMES
+        return NAMES
 
     def with_rope(self, config: Config, theta: float | None, scaling: Config | None) -> Config:
         parameters = read_config(config, _Gemma3Keys).parameters_by_type()

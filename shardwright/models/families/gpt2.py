@@ -72,7 +72,7 @@ class Gpt2(Family):
             "tokens": "wte",
             "positions": "wpe",
             "attention_norm": "h.{}.ln_1",
-            **fused("h.{}.attn.c_attn", qkv_widths(layer.mixer), transposed=True),
+            **fused("h.{}.attn.c_attn", qkv_widths(layer.attention), transposed=True),
             "out": Origin("h.{}.attn.c_proj", transposed=True),
             "mlp_norm": "h.{}.ln_2",
             "up": Origin("h.{}.mlp.c_fc", transposed=True),

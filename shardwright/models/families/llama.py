@@ -130,7 +130,7 @@ class Llama(Family):
 
 def config_of(spec: ModelSpec) -> Config:
     """The config of the Llama with a model's shapes and rope."""
-    attention, mlp = spec.layers[0].mixer, spec.layers[0].mlp
+    attention, mlp = spec.layers[0].attention, spec.layers[0].mlp
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],

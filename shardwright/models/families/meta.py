@@ -96,7 +96,11 @@ class MetaLlama(Family):
         return llama.Llama().spec(as_llama)
 
     def origins(self, config: Config, layer: LayerSpec) -> Origins:
-        heads, kv_heads, size = layer.mixer.heads, layer.mixer.kv_heads, layer.mixer.head_dim
+        heads, kv_heads, size = (
+            layer.attention.heads,
+            layer.attention.kv_heads,
+            layer.attention.head_dim,
+        )
         # With more files than KV heads, each of those heads is stored several times.
         kv_rows = config.get("stored_kv_rows") or kv_heads * size
         kv_stride = kv_rows // kv_heads

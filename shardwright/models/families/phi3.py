@@ -41,6 +41,6 @@ class Phi3(Family):
         width = layer.mlp.width
         return {
             **llama.NAMES,
-            **fused("layers.{}.self_attn.qkv_proj", qkv_widths(layer.mixer)),
+            **fused("layers.{}.self_attn.qkv_proj", qkv_widths(layer.attention)),
             **fused("layers.{}.mlp.gate_up_proj", {"gate": width, "up": width}),
         }

@@ -62,7 +62,7 @@ class Qwen1(Family):
         parameters |= keys.rope_scaling or {}
         rope = read_rope(parameters, keys.kv_channels, keys.seq_length, partial=True)
         if keys.use_dynamic_ntk and not keys.rope_scaling:
-            rope = replace(rope, rope_type="qwen_ntk")
+            rope = replace(rope, rope_type="stepped_ntk")
         rope = replace(rope, logn=keys.use_logn_attn)
         bias = not keys.no_bias
         return replace(common, mlp_bias=bias).model(config, rope, qkv_bias=True, out_bias=bias)
@@ -71,7 +71,7 @@ class Qwen1(Family):
         return {
             "tokens": "wte",
             "attention_norm": "h.{}.ln_1",
-            **fused("h.{}.attn.c_attn", qkv_widths(layer.mixer)),
+            **fused("h.{}.attn.c_attn", qkv_widths(layer.attention)),
             "out": "h.{}.attn.c_proj",
             "mlp_norm": "h.{}.ln_2",
             "gate": "h.{}.mlp.w2",
@@ -88,7 +88,7 @@ class Qwen1(Family):
     def equivalent(self, spec: ModelSpec, length: int) -> tuple[Family, Config]:
         """For one length, Qwen's dynamic NTK is a plain rope with a larger base."""
         rope = spec.rope
-        if rope and rope.rope_type == "qwen_ntk":
+        if rope and rope.rope_type == "stepped_ntk":
             doublings = math.ceil(math.log2(length / rope.original_max_position_embeddings) + 1)
             alpha = max(2**doublings - 1, 1)
             theta = rope.rope_theta * alpha ** (rope.dim / (rope.dim - 2))
@@ -97,7 +97,7 @@ class Qwen1(Family):
 
     def exported(self, config: Config, spec: ModelSpec) -> tuple[Family, Config]:
         """Up to its trained length, Qwen 1 computes what Qwen 2 does."""
-        attention, rope = spec.layers[0].mixer, spec.rope
+        attention, rope = spec.layers[0].attention, spec.rope
         assert rope
         if attention.out_bias or rope.dim != attention.head_dim:
             raise ShardwrightError(
