@@ -1,9 +1,10 @@
 """The memory that each kind of linear kernel takes, and the constants that decide it."""
 
 import math
+from typing import Any
 
 from shardwright.formats.dtypes import ITEM_BYTES
-from shardwright.kernels.operands import Gemm
+from shardwright.kernels.operands import Gemm, RoutedExperts
 
 MAX_SPLITS = 8
 """Of split-K."""
@@ -13,6 +14,11 @@ CPU_TILE = 96
 
 CPU_WIDENED_VALUES = 1 << 19
 """The weights that a CPU dequantizes at a time, so that they are still in cache when used."""
+
+
+def max_splits(gemm: Gemm) -> int:
+    """A stack of experts fills the GPU with no split-K."""
+    return 1 if gemm.experts else MAX_SPLITS
 
 
 def _output_bytes(gemm: Gemm, tokens: int) -> int:
@@ -55,6 +61,17 @@ def scaled_product_bytes(gemm: Gemm, tokens: int) -> int:
 def wide_product_bytes(gemm: Gemm, tokens: int) -> int:
     product = tokens * gemm.rows * 4
     return _quantized_input_bytes(gemm, tokens) + product + _output_bytes(gemm, tokens)
+
+
+def grouped_bytes(op: RoutedExperts[Any], tokens: int) -> int:
+    """Routed experts on a GPU: the router's tensors, and a row for each pair in both layers."""
+    up, down = (stack.gemm for stack in op.stacks)
+    pairs = tokens * op.routing.top_k
+    normed = tokens * up.columns * ITEM_BYTES[up.dtype]
+    routes = 4 * (tokens * (op.count + 1 + len(op.own)) + 4 * pairs)
+    routing = normed + 4 * tokens * up.columns
+    inner = _output_bytes(up, pairs) + _quantized_input_bytes(down, pairs)
+    return normed + routes + max(routing, max(inner, normed) + _output_bytes(down, pairs))
 
 
 def cpu_bytes(gemm: Gemm, tokens: int) -> int:

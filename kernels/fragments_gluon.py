@@ -12,7 +12,9 @@ from typing import cast
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from shardwright.kernels.grouping import output_rows
 from shardwright.kernels.launch import Jit, Value
+from shardwright.kernels.packing import fp4_bits
 from shardwright.kernels.rowwise_triton import epilogue
 
 jit = cast(Jit, gluon.jit)
@@ -27,8 +29,9 @@ def powers_of_two(start: int, stop: int) -> list[int]:
 
 @jit
 def tile_rows(
-    tile: Value, row: Value, N: gl.constexpr, ROWS: gl.constexpr, GATED: gl.constexpr
-) -> Value:
+    expert: Value, tile: Value, row: Value, N: gl.constexpr, UP: gl.constexpr, ROWS: gl.constexpr,
+    GATED: gl.constexpr,
+) -> Value:  # fmt: skip
     """The weight's rows that a tile holds. Those past the end repeat the last.
 
     A gated tile alternates 8 rows of the gate with the same 8 of `up`. A fragment gives one
@@ -36,9 +39,9 @@ def tile_rows(
     """
     if GATED:
         feature = tile * (ROWS // 2) + row // 16 * 8 + row % 8
-        return gl.minimum(feature, N - 1) + row // 8 % 2 * N
+        return expert * N + gl.minimum(feature, N - 1) + row // 8 % 2 * UP
     else:
-        return gl.minimum(tile * ROWS + row, N - 1)
+        return expert * N + gl.minimum(tile * ROWS + row, N - 1)
 
 
 @jit
@@ -52,15 +55,19 @@ def split_gate(y: Value) -> Value:
 
 @jit
 def store_tile(
-    y: Value, up: Value, tile: Value, first_token: Value, tokens: Value, Out: Value, Bias: Value,
-    Residual: Value, N: gl.constexpr, ACTIVATION: gl.constexpr, GATED: gl.constexpr,
+    y: Value, up: Value, expert: Value, tile: Value, Order: Value, first: Value, count: Value,
+    Out: Value, Bias: Value, Residual: Value, N: gl.constexpr, UP: gl.constexpr,
+    ACTIVATION: gl.constexpr, CLAMP: gl.constexpr, GATED: gl.constexpr,
 ) -> None:  # fmt: skip
     """The epilogue of products [features, tokens]."""
     FEATURES: gl.constexpr = y.shape[0]
     features = tile * FEATURES + gl.arange(0, FEATURES, gl.SliceLayout(1, y.type.layout))[:, None]
-    token = first_token + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
-    mask = (token < tokens) & (features < N)
-    epilogue(y, up, features, token * N + features, mask, Out, Bias, Residual, N, ACTIVATION, GATED)
+    place = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
+    token = output_rows(Order, first, count, place)
+    mask = (place < count) & (features < N)
+    epilogue(
+        y, up, expert, features, token, mask, Out, Bias, Residual, N, UP, ACTIVATION, CLAMP, GATED
+    )
 
 
 @jit
@@ -87,17 +94,43 @@ def byte_pair(
     """The first or the second two of a word's int8 or fp8 weights, as [..., 2] of `dtype`."""
     if ELEMENT == "fp8":
         # Sign-extended and moved to the float's exponent and mantissa. The product fixes the bias.
-        extended = _permute_bytes(words, 0xB3A2 if PAIR else 0x9180)
+        extended = _permute_bytes(words, 0, 0xB3A2 if PAIR else 0x9180)
         if dtype == gl.bfloat16:
             values = as_floats((extended << 4) & ~0x780F780F, dtype) * 2.0**120
         else:
             values = as_floats((extended << 7) & ~0x407F407F, dtype) * 2.0**8
     else:
         # bfloat16 has no room for eight bits, so the sign bit's 128 is subtracted apart.
-        spread = _permute_bytes(words, 0x4342 if PAIR else 0x4140)
+        spread = _permute_bytes(words, 0, 0x4342 if PAIR else 0x4140)
         low_bits = as_floats(_mask_into(spread, 0x007F007F, dtype), dtype)
         values = low_bits - as_floats(_mask_into(spread, 0x00800080, dtype), dtype)
     return values
+
+
+@jit
+def fp4_pair(words: Value, scales: Value, PAIR: gl.constexpr, dtype: gl.constexpr) -> Value:
+    """The bits of the two weights in one byte of a word of FP4. `scales` are `fp4_scales`."""
+    # Each nibble gets a byte, and the top bit of any such byte supplies the zeros between.
+    codes = _permute_bytes(words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F, 0x8480 + 0x101 * PAIR)
+    bits = fp4_bits(codes, dtype)
+    if dtype == gl.float16:
+        bits = _multiply_pairs(bits, 0x74007400, dtype)  # 2**14
+    return _multiply_pairs(bits, scales, dtype)
+
+
+@jit
+def fp4_scales(scales: Value, dtype: gl.constexpr) -> Value:
+    """Each float32 scale twice in a word. A bfloat16 one also undoes most of `fp4_bits`' bias."""
+    if dtype == gl.bfloat16:
+        return _permute_bytes((scales * 2.0**94).to(gl.int32, bitcast=True), 0, 0x3232)  # exact
+    else:
+        return scales.to(gl.float16).to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
+
+
+@jit
+def fp4_sums(y: Value, dtype: gl.constexpr) -> Value:
+    """With the rest of that bias undone."""
+    return y * 2.0**32 if dtype == gl.bfloat16 else y
 
 
 @jit
@@ -124,7 +157,16 @@ def _mask_into(words: Value, mask: Value, dtype: gl.constexpr) -> Value:
 
 
 @jit
-def _permute_bytes(words: Value, selector: Value) -> Value:
+def _permute_bytes(low: Value, high: Value, selector: Value) -> Value:
+    """Each digit of the selector picks one of the eight bytes, or with 8 added, its sign."""
     return gl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, selector], gl.int32, is_pure=True, pack=1
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], gl.int32, True, 1
     )
+
+
+@jit
+def _multiply_pairs(left: Value, right: Value, dtype: gl.constexpr) -> Value:
+    code: gl.constexpr = (
+        "mul.bf16x2 $0, $1, $2;" if dtype == gl.bfloat16 else "mul.f16x2 $0, $1, $2;"
+    )
+    return gl.inline_asm_elementwise(code, "=r,r,r", [left, right], gl.int32, True, 1)

@@ -48,6 +48,12 @@ def pdl_options() -> dict[str, Any]:
     return {"USE_PDL": True, "launch_pdl": True} if capability() >= (9, 0) else {"USE_PDL": False}
 
 
+@cache
+def counters(device: torch.device) -> torch.Tensor:
+    """For atomics between a kernel's programs. Each kernel leaves them at zero."""
+    return torch.zeros(1 << 14, dtype=torch.int32, device=device)
+
+
 @jit
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Before this point a kernel must not write, nor read what the one before it writes."""
@@ -58,7 +64,7 @@ def pdl_wait(USE_PDL: tl.constexpr) -> None:
 
 @jit
 def arrives_last(Counter: Value, programs: Value) -> Value:
-    """Split-K: whether the other programs have stored their partial sums. Resets the counter."""
+    """Whether the other programs have stored their parts, as in split-K. Resets the counter."""
     tl.debug_barrier()
     last = tl.atomic_add(Counter, 1, sem="acq_rel") == programs - 1
     if last:

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardwright.kernels import launch, packing
+from shardwright.kernels import grouping, launch, packing
+from shardwright.kernels.grouping import BoundKernel, ExpertTiles, read_tile
 from shardwright.kernels.launch import Value, jit, pdl_wait
-from shardwright.kernels.linear import Bound
 from shardwright.kernels.operands import Linear
 from shardwright.kernels.rowwise_triton import epilogue, norm_multiplier, norm_quant
 
@@ -19,44 +19,52 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def bind(layer: Linear[Tensor], *items: int) -> Bound:
+def bind(layer: Linear[Tensor], *items: int) -> BoundKernel:
     tiling = Tiling(*items)
     gemm = layer.gemm
     arguments = packing.layer_arguments(layer)
     # An RMS norm's factor can be applied after the sum. A layer norm runs as a kernel of its own.
     fused_norm = layer.norm if layer.norm and layer.norm.bias is None else None
 
-    def run(x: Tensor, residual: Tensor | None) -> Tensor:
-        out = x.new_empty(1, gemm.outputs)
-        _matvec[triton.cdiv(gemm.outputs, tiling.rows),](
+    def run(x: Tensor, residual: Tensor | None, tiles: ExpertTiles | None = None) -> Tensor:
+        step = grouping.step_arguments(x, residual, tiles, gemm.outputs)
+        _matvec[triton.cdiv(gemm.outputs, tiling.rows), grouping.token_tiles(x, tiles, 1)](
             X=x if fused_norm else norm_quant(x, layer.norm)[0],
             Norm=fused_norm.weight if fused_norm else None,
             eps=fused_norm.eps if fused_norm else 0.0,
-            Out=out,
-            Residual=residual,
             UNIT_OFFSET=bool(fused_norm and fused_norm.unit_offset),
             ROWS=tiling.rows,
             COLUMNS=tiling.columns,
             num_warps=tiling.warps,
+            **step,
             **arguments,
             **launch.pdl_options(),
         )
+        out: Tensor = step["Out"]
         return out
 
     return run
 
 
-@jit
+@jit(do_not_specialize=["tokens"])
 def _matvec(
-    X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, eps: Value, Out: Value, Bias: Value,
-    Residual: Value, N: tl.constexpr, K: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_K: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, UNIT_OFFSET: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, USE_PDL: tl.constexpr,
+    X: Value, W: Value, Scale: Value, RowScale: Value, Zero: Value, Norm: Value, eps: Value,
+    Out: Value, Bias: Value, Residual: Value, Tiles: Value, Order: Value, tokens: Value,
+    FAN_OUT: tl.constexpr, N: tl.constexpr, UP: tl.constexpr, K: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, ACTIVATION: tl.constexpr,
+    CLAMP: tl.constexpr, GATED: tl.constexpr, UNIT_OFFSET: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    expert, token = 0, 0
+    if Tiles is not None:
+        expert, token, count = read_tile(Tiles, tl.program_id(1), tokens, 1, GATED, USE_PDL)
+        if count == 0:
+            return
+        X += token // FAN_OUT * K
     features = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.arange(0, 2 * ROWS if GATED else ROWS)  # the gate's rows, then the same ones of `up`
-    rows = tl.minimum(tl.program_id(0) * ROWS + rows % ROWS, N - 1) + rows // ROWS * N
-    rows = rows.to(tl.int64)
+    rows = tl.minimum(tl.program_id(0) * ROWS + rows % ROWS, N - 1) + rows // ROWS * UP
+    rows = (expert * N + rows).to(tl.int64)
     if ELEMENT == "int4_repacked":
         words = W.to(tl.pointer_type(tl.int32))
         y, squares = _sum_int4(
@@ -64,24 +72,30 @@ def _matvec(
         )
     else:
         y, squares = _sum(
-            X, W, Scale, Zero, Norm, rows, K, ELEMENT, GROUP, COLUMNS, UNIT_OFFSET, USE_PDL
+            X, W, Scale, Zero, Norm, rows, K, ELEMENT, GROUP, BLOCK_K, COLUMNS, UNIT_OFFSET, USE_PDL
         )
+    if RowScale is not None:
+        y *= tl.load(RowScale + rows)
     if Norm is not None:
         y *= tl.rsqrt(squares / K + eps)
     up = y
     if GATED:
         y, up = tl.split(tl.trans(tl.reshape(y, [2, ROWS])))
-    epilogue(y, up, features, features, features < N, Out, Bias, Residual, N, ACTIVATION, GATED)
+    mask = features < N
+    epilogue(
+        y, up, expert, features, token, mask, Out, Bias, Residual, N, UP, ACTIVATION, CLAMP, GATED
+    )
 
 
 @jit
 def _sum(
     X: Value, W: Value, Scale: Value, Zero: Value, Norm: Value, rows: Value, K: tl.constexpr,
-    ELEMENT: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, UNIT_OFFSET: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, COLUMNS: tl.constexpr,
+    UNIT_OFFSET: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> Value:  # fmt: skip
     """The rows' products, and the input's sum of squares. Weights load before the PDL wait."""
-    FOLD: tl.constexpr = 8
+    FOLD: tl.constexpr = 8 if Scale is None else min(BLOCK_K, 8)
+    groups = rows[:, None] * (K // GROUP)
     sums = tl.zeros([rows.shape[0], COLUMNS // FOLD], tl.float32)
     squares = tl.zeros([1, COLUMNS // FOLD], tl.float32)
     for start in range(0, K, COLUMNS):
@@ -89,6 +103,10 @@ def _sum(
         k = start + tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
         mask = (k < K) | (K % COLUMNS == 0)
         w = tl.load(W + rows[:, None] * K + k, mask, other=0.0, eviction_policy="evict_first")
+        if Scale is not None:
+            folded = start + FOLD * tl.arange(0, COLUMNS // FOLD)[None, :]
+            within = (folded < K) | (K % COLUMNS == 0)
+            scales = tl.load(Scale + groups + folded // GROUP, within, other=0.0)
         pdl_wait(USE_PDL)
         x = tl.load(X + k, mask, other=0.0).to(tl.float32)
         if Norm is not None:
@@ -98,16 +116,11 @@ def _sum(
             biased = (w.to(tl.uint8, bitcast=True) ^ 128).to(tl.int32)
             w = (biased | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
         w = packing.convert(w, ELEMENT, tl.float32)
-        group = rows[:, None] * (K // GROUP) + k // GROUP
         if Zero is not None:
-            w -= tl.load(Zero + group, mask, other=0.0)
-        if GROUP < K:
-            w *= tl.load(Scale + group, mask, other=0.0)
-        sums += _fold(w * x, FOLD)
-    y = tl.sum(sums, 1)
-    if Scale is not None and GROUP == K:
-        y *= tl.load(Scale + rows)
-    return y, tl.sum(squares)
+            w -= tl.load(Zero + groups + k // GROUP, mask, other=0.0)
+        products = _fold(w * x, FOLD)
+        sums += products if Scale is None else products * scales
+    return tl.sum(sums, 1), tl.sum(squares)
 
 
 @jit
@@ -130,7 +143,7 @@ def _sum_int4(
         k = 8 * (start + FOLD * tl.arange(0, COLUMNS // 8 // FOLD)[None, :])
         group = rows[:, None] * (K // GROUP) + k // GROUP
         within = (k < K) | (K % COLUMNS == 0)
-        scales = tl.load(Scale + group, within, other=0.0)
+        scales = 1.0 if Scale is None else tl.load(Scale + group, within, other=0.0)
         zero_point = 8.0 if Zero is None else 8.0 + tl.load(Zero + group, within, other=0.0)
         pdl_wait(USE_PDL)
         pair = word // WORDS * (BLOCK_K // 2) + word % WORDS

@@ -29,6 +29,14 @@ class Norm(Generic[T]):
 
 
 @dataclass(frozen=True)
+class ClampedSwiglu:
+    """(up + 1) * gate * sigmoid(alpha * gate), with gate <= limit and |up| <= limit."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True)
 class Gemm:
     """A linear layer without its tensors: what decides which kernels run it, in what memory."""
 
@@ -39,10 +47,17 @@ class Gemm:
     columns: int
     normed: bool = False
     gated: bool = False
+    experts: int = 0
+    """The matrices that the rows hold, in a stack of experts."""
 
     @property
     def outputs(self) -> int:
-        return self.rows // 2 if self.gated else self.rows
+        """The features that a token gets: in a stack, from one expert."""
+        return self.matrix_rows // 2 if self.gated else self.matrix_rows
+
+    @property
+    def matrix_rows(self) -> int:
+        return self.rows // (self.experts or 1)
 
     @property
     def group_size(self) -> int:
@@ -52,6 +67,15 @@ class Gemm:
     def block_k(self) -> int:
         """The columns that a kernel takes at a time: a power of two, all in one group."""
         return math.gcd(self.group_size, 128)
+
+    @property
+    def tile_k(self) -> int:
+        """The columns of one step of the portable matmul. It joins blocks that are too narrow."""
+        if self.dtype == "float32":
+            return 32
+        if self.block_k >= 64 or (self.block_k == 32 and self.format.values_per_item == 1):
+            return self.block_k
+        return 128 if self.columns % 128 == 0 else 64
 
     @property
     def is_repacked_on_gpu(self) -> bool:
@@ -75,19 +99,26 @@ class Linear(Generic[T]):
     """The activation of the first half of the features multiplies the second half."""
     zero: T | None = None
     """Whole numbers, of the scale's shape and dtype: a weight is (its value - zero) * scale."""
+    global_scale: T | None = None
+    """float32 [N], if the format has one."""
     repacked: bool = False
     """The weight keeps its shape, but its values are in the order of `kernels/packing.py`."""
+    experts: int = 0
+    """The matrices that it stacks. See `RoutedExperts.stacks`."""
+    clamp: ClampedSwiglu | None = None
+    """In a stack, it replaces the activation."""
 
     @property
     def gemm(self) -> Gemm:
         rows, items = cast(Any, self.weight).shape
         return Gemm(
             format=self.format,
-            dtype=cast(Dtype, self.format.scale_dtype or self.format.element),
+            dtype=self.format.compute_dtype,
             rows=rows,
             columns=items * self.format.values_per_item,
             normed=self.norm is not None,
             gated=self.gated,
+            experts=self.experts,
         )
 
 
@@ -105,14 +136,6 @@ class Routing:
     scale: float = 1.0
     """The factor on the weights."""
     logit_scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class ClampedSwiglu:
-    """(up + 1) * gate * sigmoid(alpha * gate), with gate <= limit and |up| <= limit."""
-
-    limit: float
-    alpha: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +160,12 @@ class RoutedExperts(Generic[T]):
     clamp: ClampedSwiglu | None = None
     shared_gate: bool = False
     """The router has one more row, whose sigmoid multiplies the shared expert's output."""
+
+    @property
+    def stacks(self) -> tuple[Linear[T], Linear[T]]:
+        """`up` and `down` as a grouped GEMM takes them, after the norm."""
+        up = replace(self.up, experts=len(self.own), norm=None, clamp=self.clamp)
+        return up, replace(self.down, experts=len(self.own))
 
     @property
     def gemms(self) -> tuple[Gemm, Gemm]:

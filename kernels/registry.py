@@ -24,9 +24,12 @@ Capability = tuple[int, int]
 FP8_CAPABILITY = (8, 9)
 """The first with fp8 instructions. Before it, fp8 weights are decoded from their bits."""
 
+EXPERT_TILES = (1, 8, 16, 32, 64, 128)
+"""The tokens in a tile of a grouped GEMM. 1 is for a step of one token."""
+
 _FLOATS: tuple[Dtype, ...] = ("float32", "float16", "bfloat16")
 _HALVES: tuple[Dtype, ...] = ("float16", "bfloat16")
-_QUANTIZED: tuple[Element, ...] = ("int8", "int4", "fp8")
+_QUANTIZED: tuple[Element, ...] = ("int8", "int4", "fp8", "fp4")
 _OLDEST_GPU = (7, 0)
 _NEWEST_GPU = (99, 9)
 _HOPPER = (9, 0)
@@ -48,6 +51,8 @@ class LinearKernel:
     """The first and the last. None is the CPU."""
     accepts: Callable[[Gemm], bool] = lambda gemm: True
     """Its demands on shapes and groups."""
+    grouped: bool = False
+    """It also runs a stack of experts. The limits on tokens then concern a tile."""
     min_tokens: int = 1
     max_tokens: int = sys.maxsize
     preferred_tokens: int = sys.maxsize
@@ -67,7 +72,8 @@ class LinearKernel:
             on_hardware
             and gemm.format.element in self.elements
             and gemm.dtype in self.dtypes
-            and gemm.dtype == (gemm.format.scale_dtype or gemm.format.element)
+            and gemm.dtype == gemm.format.compute_dtype
+            and (self.grouped or not gemm.experts)
             and self.accepts(gemm)
         )
 
@@ -91,7 +97,7 @@ def linear_kernels(gemm: Gemm, capability: Capability | None, tokens: int) -> li
 
 def check_linear(gemm: Gemm, capability: Capability | None) -> None:
     """Refuse a layer that some step could not run."""
-    for tokens in (1, sys.maxsize):
+    for tokens in (1, EXPERT_TILES[-1] if gemm.experts else sys.maxsize):
         linear_kernels(gemm, capability, tokens)
 
 
@@ -175,6 +181,18 @@ def _suits_cublas_w8a8(gemm: Gemm) -> bool:
     return _is_w8a8(gemm) and gemm.rows % 16 == 0 and gemm.columns % 16 == 0
 
 
+def _suits_mma(gemm: Gemm) -> bool:
+    if gemm.format.element == "fp4":
+        return _has_gluon() and gemm.group_size in (16, 32) and gemm.columns % 32 == 0
+    return _has_gluon() and gemm.block_k >= 32
+
+
+def _suits_wgmma(gemm: Gemm) -> bool:
+    """It rounds a group's scale to the activations' dtype, and float16 has too little range."""
+    scales_fit = gemm.dtype in ("bfloat16", gemm.format.scale_dtype)
+    return _has_gluon() and gemm.block_k >= 64 and scales_fit
+
+
 _MMA = LinearKernel(
     name="mma",
     bind="mma_gluon:bind",
@@ -183,7 +201,8 @@ _MMA = LinearKernel(
     elements=_QUANTIZED,
     dtypes=_HALVES,
     capabilities=(_HOPPER, _HOPPER),
-    accepts=lambda gemm: _has_gluon() and gemm.block_k >= 32,
+    accepts=_suits_mma,
+    grouped=True,
     max_tokens=8,
     step_bytes=footprints.direct_bytes,
 )
@@ -196,6 +215,7 @@ _TRITON_W8A8 = LinearKernel(
     dtypes=_HALVES,
     capabilities=((8, 0), _NEWEST_GPU),
     accepts=lambda gemm: _is_w8a8(gemm) and gemm.block_k >= 32,
+    grouped=True,
     max_tokens=256,
     preferred_tokens=128,
     step_bytes=footprints.split_k_bytes,
@@ -207,7 +227,8 @@ _TRITON_MATMUL = LinearKernel(
     elements=(*_HALVES, *_QUANTIZED),
     dtypes=_HALVES,
     capabilities=((8, 0), _NEWEST_GPU),
-    accepts=lambda gemm: gemm.block_k >= (64 if gemm.format.element == "int4" else 32),
+    accepts=lambda gemm: gemm.block_k >= {"int4": 64, "fp4": 16}.get(gemm.format.element, 32),
+    grouped=True,
     max_tokens=256,
     step_bytes=footprints.split_k_bytes,
 )
@@ -228,8 +249,9 @@ KERNELS = (
         bind="matvec_triton:bind",
         tilings="tilings:for_matvec",
         kind="matvec",
-        elements=(*_FLOATS, *_QUANTIZED),
+        elements=(*_FLOATS, "int8", "int4", "fp8"),
         accepts=lambda gemm: gemm.format.element != "int4" or gemm.is_repacked_on_gpu,
+        grouped=True,
         max_tokens=1,
         step_bytes=footprints.direct_bytes,
     ),
@@ -267,16 +289,25 @@ KERNELS = (
         bind="wgmma_gluon:bind",
         tilings="wgmma_gluon:tilings",
         kind="wgmma",
-        elements=("int4", "int8"),
+        elements=("int4", "int8", "fp8"),
         dtypes=_HALVES,
         capabilities=(_HOPPER, _HOPPER),
-        accepts=lambda gemm: _has_gluon() and gemm.block_k >= 64,
+        accepts=_suits_wgmma,
+        grouped=True,
         max_tokens=512,
         step_bytes=footprints.split_k_bytes,
     ),
     _TRITON_MATMUL,
     # Triton does not use Turing's tensor cores, so longer steps are left to cuBLAS there.
     replace(_TRITON_MATMUL, dtypes=("float16",), capabilities=((7, 5), (7, 5)), max_tokens=32),
+    # cuBLAS cannot run a stack, so the general forms of the matmul take what is left.
+    replace(
+        _TRITON_MATMUL,
+        elements=(*_FLOATS, *_QUANTIZED),
+        dtypes=_FLOATS,
+        capabilities=(_OLDEST_GPU, _NEWEST_GPU),
+        accepts=lambda gemm: gemm.experts > 0,
+    ),
     LinearKernel(
         name="cublas_dequantized",
         bind="cublas:bind",

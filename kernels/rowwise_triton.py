@@ -1,5 +1,7 @@
 """Kernels that go token by token: norms, activation quantization, and the epilogue of a matmul."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -42,6 +44,15 @@ def add_norm(x: Tensor, norm: Norm[Tensor] | None, residual: Tensor) -> Tensor:
     return out
 
 
+def norm_arguments(norm: Norm[Tensor] | None) -> dict[str, Any]:
+    return {
+        "NormWeight": norm.weight if norm else None,
+        "NormBias": norm.bias if norm else None,
+        "eps": norm.eps if norm else 0.0,
+        "UNIT_OFFSET": bool(norm and norm.unit_offset),
+    }
+
+
 def _launch_norm(
     x: Tensor,
     norm: Norm[Tensor] | None,
@@ -54,17 +65,14 @@ def _launch_norm(
     block = triton.next_power_of_2(width)
     _norm[tokens,](
         X=x,
-        Weight=norm.weight if norm else None,
-        Bias=norm.bias if norm else None,
-        eps=norm.eps if norm else 0.0,
         Residual=residual,
         Out=out,
         Scales=scales,
         K=width,
-        UNIT_OFFSET=bool(norm and norm.unit_offset),
         BLOCK=block,
         LAUNCH_NEXT_EARLY=launch_next_early,
         num_warps=min(max(block // 1024, 4), 16),
+        **norm_arguments(norm),
         **launch.pdl_options(),
     )
 
@@ -113,6 +121,21 @@ def norm_multiplier(weight: Value, UNIT_OFFSET: tl.constexpr) -> Value:
 
 
 @jit
+def apply_norm(
+    x: Value, weight: Value, Bias: Value, eps: Value, K: tl.constexpr, UNIT_OFFSET: tl.constexpr
+) -> Value:
+    """Of one token's K features in float32, padded with zeros. With no weight there is no norm."""
+    columns = tl.arange(0, x.shape[0])
+    if Bias is not None:
+        x = tl.where(columns < K, x - tl.sum(x) / K, 0.0)
+    if weight is not None:
+        x *= tl.rsqrt(tl.sum(x * x) / K + eps) * norm_multiplier(weight, UNIT_OFFSET)
+    if Bias is not None:
+        x += tl.load(Bias + columns, columns < K, other=0.0)
+    return x
+
+
+@jit
 def quantize(x: Value, amax: Value, Out: Value) -> Value:
     """Values in the range of Out's 8-bit type, and the scale that brings them back."""
     reach: tl.constexpr = _INT8_REACH if Out.dtype.element_ty == tl.int8 else _FP8_MAX
@@ -125,15 +148,21 @@ def quantize(x: Value, amax: Value, Out: Value) -> Value:
 
 @jit
 def epilogue(
-    y: Value, up: Value, features: Value, offsets: Value, mask: Value, Out: Value, Bias: Value,
-    Residual: Value, N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    y: Value, up: Value, expert: Value, features: Value, token: Value, mask: Value, Out: Value,
+    Bias: Value, Residual: Value, N: tl.constexpr, UP: tl.constexpr, ACTIVATION: tl.constexpr,
+    CLAMP: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Bias, activation, residual and store. `up` holds the second half of a gated layer."""
+    """Bias, activation, residual and store. `up` is a gated layer's second half, from row UP on."""
+    offsets = token * N + features
     if Bias is not None:
-        y += tl.load(Bias + features, features < N)
+        y += tl.load(Bias + expert * N + features, features < N)
         if GATED:
-            up += tl.load(Bias + N + features, features < N)
-    if ACTIVATION == "silu":
+            up += tl.load(Bias + UP + expert * N + features, features < N)
+    if CLAMP is not None:  # the limit and the alpha of a `ClampedSwiglu`
+        y = tl.minimum(y, CLAMP[0])
+        y *= tl.sigmoid(CLAMP[1] * y)
+        up = tl.clamp(up, -CLAMP[0], CLAMP[0]) + 1.0
+    elif ACTIVATION == "silu":
         y *= tl.sigmoid(y)
     elif ACTIVATION == "gelu":
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
@@ -150,8 +179,8 @@ def epilogue(
 
 @jit
 def _norm(
-    X: Value, Weight: Value, Bias: Value, eps: Value, Residual: Value, Out: Value, Scales: Value,
-    K: tl.constexpr, UNIT_OFFSET: tl.constexpr, BLOCK: tl.constexpr,
+    X: Value, NormWeight: Value, NormBias: Value, eps: Value, Residual: Value, Out: Value,
+    Scales: Value, K: tl.constexpr, UNIT_OFFSET: tl.constexpr, BLOCK: tl.constexpr,
     LAUNCH_NEXT_EARLY: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     if USE_PDL and LAUNCH_NEXT_EARLY:
@@ -159,18 +188,12 @@ def _norm(
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * K + columns
     mask = columns < K
-    if Weight is not None:
-        weight = tl.load(Weight + columns, mask, other=0.0)
+    weight = None if NormWeight is None else tl.load(NormWeight + columns, mask, other=0.0)
     pdl_wait(USE_PDL)
     x = tl.load(X + offsets, mask, other=0.0).to(tl.float32)
     if Residual is not None:
         residual = tl.load(Residual + offsets, mask, other=0.0)
-    if Bias is not None:
-        x = tl.where(mask, x - tl.sum(x) / K, 0.0)
-    if Weight is not None:
-        x *= tl.rsqrt(tl.sum(x * x) / K + eps) * norm_multiplier(weight, UNIT_OFFSET)
-    if Bias is not None:
-        x += tl.load(Bias + columns, mask, other=0.0)
+    x = apply_norm(x, weight, NormBias, eps, K, UNIT_OFFSET)
     if Residual is not None:
         x += residual
     if Scales is not None:
@@ -197,4 +220,4 @@ def _epilogue(
         y *= token_scale * tl.load(RowScales + features, mask)
         if GATED:
             up *= token_scale * tl.load(RowScales + N + features, mask)
-    epilogue(y, up, features, token * N + features, mask, Out, Bias, Residual, N, ACTIVATION, GATED)
+    epilogue(y, up, 0, features, token, mask, Out, Bias, Residual, N, N, ACTIVATION, None, GATED)

@@ -55,6 +55,7 @@ def triton_kernels() -> Kernels:
     from shardwright.kernels import (
         attention_triton,
         delta_rule_triton,
+        experts_gpu,
         latent_attention_triton,
         linear_gpu,
         rowwise_triton,
@@ -63,7 +64,7 @@ def triton_kernels() -> Kernels:
 
     return Kernels(
         bind=linear_gpu.bind,
-        bind_experts=experts.bind,
+        bind_experts=experts_gpu.bind,
         add_norm=rowwise_triton.add_norm,
         attend=attention_triton.attend,
         attend_latent=latent_attention_triton.attend,

@@ -3,8 +3,7 @@
 import triton
 
 from shardwright.formats.dtypes import ITEM_BYTES
-from shardwright.kernels import launch, matmul_triton, matvec_triton, registry
-from shardwright.kernels.footprints import MAX_SPLITS
+from shardwright.kernels import footprints, launch, matmul_triton, matvec_triton, registry
 from shardwright.kernels.operands import Gemm
 
 # By the tokens of a tile: its rows, its warps, and the programs that an SM should have.
@@ -49,6 +48,10 @@ def for_matvec(gemm: Gemm, tokens: int) -> list[matvec_triton.Tiling]:
 
 def for_matmul(gemm: Gemm, tokens: int) -> list[matmul_triton.Tiling]:
     block = min(max(tokens, 16), 128)
+    if gemm.dtype == "float32" or launch.capability() < (8, 0):
+        block = min(block, 32)  # with no tensor cores, the operands fill the registers
+    if gemm.dtype == "float32":
+        return _fitted(gemm, tokens, block, _DIRECT[block], input_bytes=4)
     if not gemm.format.is_quantized:
         return _fitted(gemm, tokens, block, _DIRECT[block], input_bytes=2)
     if gemm.format.element == "int4" and launch.capability()[0] in (10, 11):
@@ -71,11 +74,11 @@ def _fitted(
     found = []
     for rows, warps, resident in options:
         tiles = triton.cdiv(gemm.rows, rows) * triton.cdiv(tokens, block)
-        most = min(max(resident * launch.num_sms() // tiles, 1), MAX_SPLITS)
-        steps = gemm.columns // gemm.block_k
+        most = min(max(resident * launch.num_sms() // tiles, 1), footprints.max_splits(gemm))
+        steps = triton.cdiv(gemm.columns, gemm.tile_k)
         splits = max(count for count in range(1, most + 1) if steps % count == 0)
         weight_bytes = ITEM_BYTES[gemm.format.storage] / gemm.format.values_per_item
-        stages = _stages(gemm.block_k * (rows * weight_bytes + block * input_bytes))
+        stages = _stages(gemm.tile_k * (rows * weight_bytes + block * input_bytes))
         if stages >= 2:
             found.append(matmul_triton.Tiling(block, rows, splits, warps, stages))
     return list(dict.fromkeys(found))

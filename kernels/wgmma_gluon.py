@@ -1,4 +1,4 @@
-"""W4A16 and W8A16 on Hopper, for 17 to 512 tokens.
+"""W4A16 and W8A16 on Hopper, for 17 to 512 tokens or a stack of experts.
 
 The weights are wgmma's left operand, which it takes from registers, so they are unpacked once and
 never stored again. While the tensor cores multiply one half of a block of columns, the warps
@@ -12,8 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from shardwright.kernels import launch, packing, registry
-from shardwright.kernels.footprints import MAX_SPLITS
+from shardwright.kernels import footprints, grouping, launch, packing, registry
 from shardwright.kernels.fragments_gluon import (
     as_floats,
     at_compile_time,
@@ -26,9 +25,9 @@ from shardwright.kernels.fragments_gluon import (
     store_tile,
     tile_rows,
 )
+from shardwright.kernels.grouping import BoundKernel, ExpertTiles, output_rows, read_tile
 from shardwright.kernels.launch import Value, arrives_last, pdl_wait
-from shardwright.kernels.linear import Bound
-from shardwright.kernels.matmul_triton import Tiling
+from shardwright.kernels.matmul_triton import Tiling, program_tiles
 from shardwright.kernels.operands import Gemm, Linear
 from shardwright.kernels.rowwise_triton import norm_quant
 
@@ -56,7 +55,7 @@ def _fitted(gemm: Gemm, tile_tokens: int, rows: int, resident: int, tokens: int)
     """With splits that fill the GPU, and as many stages as then leave all programs resident."""
     tiles = triton.cdiv(gemm.rows, rows) * triton.cdiv(tokens, tile_tokens)
     blocks = gemm.columns // gemm.block_k
-    splits = min(max(resident * launch.num_sms() // tiles, 1), MAX_SPLITS, blocks)
+    splits = min(max(resident * launch.num_sms() // tiles, 1), footprints.max_splits(gemm), blocks)
     programs_per_sm = min(triton.cdiv(tiles * splits, launch.num_sms()), resident)
     stage_bytes = gemm.block_k * (2 * tile_tokens + rows // gemm.format.values_per_item)
     fitting = registry.shared_memory_bytes(launch.capability()) // programs_per_sm // stage_bytes
@@ -66,25 +65,24 @@ def _fitted(gemm: Gemm, tile_tokens: int, rows: int, resident: int, tokens: int)
     return Tiling(tile_tokens, rows, splits, warps=rows // 16, stages=stages)
 
 
-def bind(layer: Linear[Tensor], *items: int) -> Bound:
+def bind(layer: Linear[Tensor], *items: int) -> BoundKernel:
     tiling = Tiling(*items)
     gemm = layer.gemm
     arguments = packing.layer_arguments(layer)
 
-    def run(x: Tensor, residual: Tensor | None) -> Tensor:
-        out = x.new_empty(len(x), gemm.outputs)
-        grid = tiling.grid(len(x), gemm.rows)
+    def run(x: Tensor, residual: Tensor | None, tiles: ExpertTiles | None = None) -> Tensor:
+        step = grouping.step_arguments(x, residual, tiles, gemm.outputs)
+        grid = tiling.grid(x, tiles, gemm)
         _wgmma[grid](
             X=norm_quant(x, layer.norm, launch_next_early=True)[0],
-            Out=out,
-            Residual=residual,
-            tokens=len(x),
             WARPS=tiling.warps,
             STAGES=tiling.stages,
             **tiling.arguments(grid, x.device),
+            **step,
             **arguments,
             **launch.pdl_options(),
         )
+        out: Tensor = step["Out"]
         return out
 
     return run
@@ -110,7 +108,7 @@ def _dequantize_half(
     BLOCK_K: gl.constexpr, LEFT: gl.constexpr, dtype: gl.constexpr,
 ) -> Value:  # fmt: skip
     """[rows, BLOCK_K / 2]."""
-    if ELEMENT == "int8":
+    if ELEMENT != "int4_repacked":
         halves = gl.split(
             gl.permute(gl.reshape(words, [words.shape[0], 2, BLOCK_K // 4]), [0, 2, 1])
         )
@@ -121,22 +119,23 @@ def _dequantize_half(
     values = gl.reshape(values, [words.shape[0], BLOCK_K // 2])
     w = remove_offset(gl.convert_layout(values, LEFT, assert_trivial=True), zero, ELEMENT)
     if scale is not None:
-        w *= scale
+        w *= scale.to(dtype)
     return w
 
 
 @jit(do_not_specialize=["tokens"])
 def _wgmma(
-    X: Value, W: Value, Scale: Value, Zero: Value, Out: Value, Bias: Value, Residual: Value,
-    Parts: Value, Counters: Value, tokens: Value, N: gl.constexpr, K: gl.constexpr,
+    X: Value, W: Value, Scale: Value, RowScale: Value, Zero: Value, Out: Value, Bias: Value,
+    Residual: Value, Tiles: Value, Order: Value, Parts: Value, Counters: Value, tokens: Value,
+    FAN_OUT: gl.constexpr, N: gl.constexpr, UP: gl.constexpr, K: gl.constexpr,
     ELEMENT: gl.constexpr, GROUP: gl.constexpr, BLOCK_K: gl.constexpr, ACTIVATION: gl.constexpr,
-    GATED: gl.constexpr, TOKENS: gl.constexpr, ROWS: gl.constexpr, SPLITS: gl.constexpr,
-    WARPS: gl.constexpr, STAGES: gl.constexpr, USE_PDL: gl.constexpr,
+    CLAMP: gl.constexpr, GATED: gl.constexpr, TOKENS: gl.constexpr, ROWS: gl.constexpr,
+    SPLITS: gl.constexpr, WARPS: gl.constexpr, STAGES: gl.constexpr, USE_PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     dtype: gl.constexpr = X.dtype.element_ty
-    # A word holds neighbouring columns: two of int8, or two in each quarter of a block of int4.
-    word: gl.constexpr = gl.int16 if ELEMENT == "int8" else gl.int32
-    WORDS: gl.constexpr = BLOCK_K // 2 if ELEMENT == "int8" else BLOCK_K // 8
+    # A word holds neighbouring columns: two bytes, or two in each quarter of a block of int4.
+    word: gl.constexpr = gl.int32 if ELEMENT == "int4_repacked" else gl.int16
+    WORDS: gl.constexpr = BLOCK_K // 8 if ELEMENT == "int4_repacked" else BLOCK_K // 2
     RUN: gl.constexpr = 128 // word.primitive_bitwidth  # the words of one 16-byte copy
     RUNS: gl.constexpr = WORDS // RUN
     HALF_K: gl.constexpr = BLOCK_K // 2
@@ -155,29 +154,34 @@ def _wgmma(
         dtype, [STAGES, TOKENS, BLOCK_K], gl.NVMMASharedLayout(BLOCK_K, 16, 2)
     )
 
+    token_tile, row_tile = program_tiles(Tiles)
+    expert, start, count = read_tile(Tiles, token_tile, tokens, TOKENS, GATED, USE_PDL)
+    if Tiles is not None:  # noqa: SIM102 (decided when it compiles)
+        if count == 0:
+            return
     first = gl.program_id(2) * BLOCKS // SPLITS
     # Unless it can tell that the loop is entered, ptxas waits for each wgmma in turn.
     steps = gl.maximum((gl.program_id(2) + 1) * BLOCKS // SPLITS - first, 1)
-    rows = tile_rows(
-        gl.program_id(1), gl.arange(0, ROWS, gl.SliceLayout(1, W_COPY)), N, ROWS, GATED
-    )
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, W_COPY))
+    rows = tile_rows(expert, row_tile, rows, N, UP, ROWS, GATED)
     weights = W.to(gl.pointer_type(word)) + (rows.to(gl.int64)[:, None] * BLOCKS + first) * WORDS
     weights += gl.arange(0, WORDS, gl.SliceLayout(0, W_COPY))[None, :]
     for stage in gl.static_range(AHEAD):
         if stage < steps:
             _copy(w_stages.index(stage), weights + stage * WORDS)
-    rows = tile_rows(gl.program_id(1), gl.arange(0, ROWS, gl.SliceLayout(1, LEFT)), N, ROWS, GATED)
-    groups = rows[:, None] * (K // GROUP)
-    if GROUP < K:
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LEFT))
+    groups = tile_rows(expert, row_tile, rows, N, UP, ROWS, GATED)[:, None] * (K // GROUP)
+    if Scale is not None:
+        SECTOR: gl.constexpr = 256 // Scale.dtype.element_ty.primitive_bitwidth
         next_scale = gl.load(Scale + groups + first * BLOCK_K // GROUP)
-        for group in gl.static_range(16, K // GROUP // SPLITS + 15, 16):  # a 32-byte sector each
+        for group in gl.static_range(SECTOR, K // GROUP // SPLITS + SECTOR - 1, SECTOR):
             _prefetch(Scale + groups + gl.minimum(first * BLOCK_K // GROUP + group, K // GROUP - 1))
     if Zero is not None:
         next_zero = gl.load(Zero + groups + first * BLOCK_K // GROUP)
     pdl_wait(USE_PDL)
 
-    token = gl.program_id(0) * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(1, X_COPY))
-    inputs = X + gl.minimum(token, tokens - 1)[:, None] * K + first * BLOCK_K
+    token = output_rows(Order, start, count, gl.arange(0, TOKENS, gl.SliceLayout(1, X_COPY)))
+    inputs = X + token[:, None] // FAN_OUT * K + first * BLOCK_K
     inputs += gl.arange(0, BLOCK_K, gl.SliceLayout(0, X_COPY))[None, :]
     for stage in gl.static_range(AHEAD):
         if stage < steps:
@@ -194,7 +198,7 @@ def _wgmma(
         next_group = gl.minimum(first + step + 1, BLOCKS - 1) // (GROUP // BLOCK_K)
         scale = None
         zero = None
-        if GROUP < K:
+        if Scale is not None:
             scale = next_scale
             next_scale = gl.load(Scale + groups + next_group)
         if Zero is not None:
@@ -214,8 +218,8 @@ def _wgmma(
     y = hopper.warpgroup_mma_wait(0, deps=[y])
 
     row = gl.arange(0, ROWS, gl.SliceLayout(1, SUMS))[:, None]
-    if GROUP == K:
-        y *= gl.load(Scale + tile_rows(gl.program_id(1), row, N, ROWS, GATED)).to(gl.float32)
+    if RowScale is not None:
+        y *= gl.load(RowScale + tile_rows(expert, row_tile, row, N, UP, ROWS, GATED)).to(gl.float32)
     if SPLITS > 1:
         tile = gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)
         token = gl.arange(0, TOKENS, gl.SliceLayout(0, SUMS))[None, :]
@@ -235,20 +239,10 @@ def _wgmma(
     else:
         products = gl.convert_layout(y, STORE)
         up = products
-    first_token = gl.program_id(0) * TOKENS
     store_tile(
-        products,
-        up,
-        gl.program_id(1),
-        first_token,
-        tokens,
-        Out,
-        Bias,
-        Residual,
-        N,
-        ACTIVATION,
-        GATED,
-    )
+        products, up, expert, row_tile, Order, start, count, Out, Bias, Residual, N, UP, ACTIVATION,
+        CLAMP, GATED,
+    )  # fmt: skip
 
 
 @jit
