@@ -176,9 +176,8 @@ def _matmul(
     STEPS: tl.constexpr = (K + TILE_K - 1) // TILE_K // SPLITS
     token_tile, row_tile = program_tiles(Tiles)
     expert, first, count = read_tile(Tiles, token_tile, tokens, TOKENS, GATED, USE_PDL)
-    if Tiles is not None:  # noqa: SIM102 (decided when it compiles)
-        if count == 0:
-            return
+    if Tiles is not None and count == 0:
+        return
     place = tl.arange(0, TOKENS)[None, :]
     token, mask = output_rows(Order, first, count, place), place < count
     rows = tl.arange(0, ROWS)

@@ -125,9 +125,10 @@ def _load_groups(
     BLOCK_K: gl.constexpr, WARPS: gl.constexpr, PER_BLOCK: gl.constexpr,
 ) -> Value:  # fmt: skip
     """[warps, rows, PER_BLOCK]: the scales or zero points of the blocks from `first` on."""
-    part = (first + _arange(WARPS, 0, rows.type.layout)) * PER_BLOCK
+    LAYOUT: gl.constexpr = rows.type.layout
+    part = (first + _arange(WARPS, 0, LAYOUT)) * PER_BLOCK
     if PER_BLOCK > 1:
-        part += _arange(PER_BLOCK, 2, rows.type.layout)
+        part += _arange(PER_BLOCK, 2, LAYOUT)
     group = gl.minimum(part // (GROUP * PER_BLOCK // BLOCK_K), K // GROUP - 1)
     return gl.load(Values + rows * (K // GROUP) + group)
 
@@ -193,9 +194,8 @@ def _mma(
 
     tile = gl.program_id(0)
     expert, first, count = read_tile(Tiles, gl.program_id(1), tokens, TOKENS, GATED, USE_PDL)
-    if Tiles is not None:  # noqa: SIM102 (decided when it compiles)
-        if count == 0:
-            return
+    if Tiles is not None and count == 0:
+        return
     rows = tile_rows(expert, tile, _arange(ROWS, 1, PACKED), N, UP, ROWS, GATED)
     word = _arange(WARPS, 0, PACKED) * WORDS + _arange(WORDS, 2, PACKED)
     weights = W.to(gl.pointer_type(gl.int32)) + rows.to(gl.int64) * (K // PER_WORD) + word

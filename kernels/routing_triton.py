@@ -200,8 +200,8 @@ def _store_logit(
     pdl_wait(USE_PDL)
     x = tl.load(X + columns, mask, other=0.0).to(tl.float32)
     x = apply_norm(x, norm_weight, NormBias, eps, K, UNIT_OFFSET).to(X.dtype.element_ty)
-    if Normed is not None:
-        tl.store(Normed + tl.program_id(1) * K + columns, x, mask & (row == 0))
+    if Normed is not None and row == 0:
+        tl.store(Normed + tl.program_id(1) * K + columns, x, mask)
     tl.store(Logits + row, tl.sum(x.to(tl.float32) * router) + bias)
 
 
@@ -275,7 +275,7 @@ def _combine(
         pair = token * TOP_K + choice
         weight = tl.load(Weights + pair)
         output = tl.load(Outputs + pair * N + features, mask).to(tl.float32)
-        y += tl.where(weight != 0, weight * output, 0.0)  # another rank's row was never written
+        y += weight * tl.where(weight != 0, output, 0.0)  # another rank's row was never written
     if Shared is not None:
         shared = tl.load(Shared + offsets, mask).to(tl.float32)
         if Logits is not None:

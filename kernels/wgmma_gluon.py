@@ -156,9 +156,8 @@ def _wgmma(
 
     token_tile, row_tile = program_tiles(Tiles)
     expert, start, count = read_tile(Tiles, token_tile, tokens, TOKENS, GATED, USE_PDL)
-    if Tiles is not None:  # noqa: SIM102 (decided when it compiles)
-        if count == 0:
-            return
+    if Tiles is not None and count == 0:
+        return
     first = gl.program_id(2) * BLOCKS // SPLITS
     # Unless it can tell that the loop is entered, ptxas waits for each wgmma in turn.
     steps = gl.maximum((gl.program_id(2) + 1) * BLOCKS // SPLITS - first, 1)

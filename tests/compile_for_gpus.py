@@ -9,10 +9,12 @@ import sys
 import test_attention_kernels as attention_cases
 import test_linear_kernels as cases
 import torch
+from random_layers import random_experts
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from shardwright.kernels import launch, registry
+from shardwright.kernels.operands import ClampedSwiglu, Routing
 from shardwright.kernels.suite import triton_kernels
 
 compiled, run = set(), JITFunction.run
@@ -42,6 +44,13 @@ def compile_linear(kind, group, dtype, *token_counts):
         triton_kernels().bind(layer)(torch.ones(tokens, 2048, dtype=dtype), None)
 
 
+def compile_experts(kind, group, dtype, *token_counts, **fields):
+    op = random_experts(kind, group, dtype, "cpu", 320, 256, 8, routing=Routing(top_k=2), **fields)
+    for tokens in token_counts:
+        x = torch.ones(tokens, 320, dtype=dtype)
+        triton_kernels().bind_experts(op)(x, None, x)
+
+
 JITFunction.run = compile_only
 torch._scaled_mm = lambda x, weight, *_, out_dtype, **__: x.to(out_dtype) @ weight.to(out_dtype)
 pretend(75)
@@ -50,6 +59,8 @@ pretend(86)
 compile_linear("int4", 128, torch.bfloat16, 128)
 compile_linear("fp8", 0, torch.bfloat16, 1, 128)
 pretend(90)
+compile_experts("mxfp4", 32, torch.bfloat16, 1, 256, bias=True, clamp=ClampedSwiglu(7, 1.702))
+compile_experts("fp8-block", 64, torch.bfloat16, 64)
 compile_linear("int4 zeros", 128, torch.bfloat16, 1, 5, 500, 600)
 compile_linear("int8 rounds", 0, torch.bfloat16, 5, 40)
 compile_linear("int8", 0, torch.float16, 40)

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from kernel_checks import DEVICE, HALF, ROUNDING, TOLERANCE, error
+from random_layers import exact_linear, exact_norm, random_layer, random_norm
 
 from shardwright.backends.pytorch import TUNING
-from shardwright.formats.dequantize import dequantize
 from shardwright.formats.weights import WeightFormat
 from shardwright.kernels import (
     launch,
@@ -25,12 +24,11 @@ from shardwright.kernels import (
     rowwise_triton,
     sampling,
 )
-from shardwright.kernels.operands import Gemm, Linear, Norm
+from shardwright.kernels.operands import Gemm, Norm
 from shardwright.kernels.suite import triton_kernels
 from shardwright.system import files
 from shardwright.system.errors import ShardwrightError
 
-ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 FORMS = {
     "bare": {},
     "gated": {"norm": "rms", "activation": "silu", "gated": True, "bias": True},
@@ -43,73 +41,6 @@ FORMS = {
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def random_norm(kind, columns, dtype, device):
-    weight = torch.randn(columns) * 0.2 + (0 if kind == "unit-offset" else 1)
-    bias = torch.randn(columns).to(device, dtype) if kind == "layer" else None
-    return Norm(weight.to(device, dtype), bias, 1e-5, unit_offset=kind == "unit-offset")
-
-
-def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, columns=384, **form):
-    def normal(*shape, std=1.0, mean=0.0):
-        return (torch.randn(shape) * std + mean).to(device, dtype)
-
-    kind, *extras = kind.split()
-    weight, reach = {
-        "float": lambda: (normal(rows, columns, std=0.05), None),
-        "int8": lambda: (torch.randint(-128, 128, (rows, columns), dtype=torch.int8), 128),
-        "int4": lambda: (torch.randint(256, (rows, columns // 2), dtype=torch.uint8), 8),
-        "fp8": lambda: (
-            (torch.randn(rows, columns) * 90).clamp(-448, 448).to(torch.float8_e4m3fn),
-            200,
-        ),
-    }[kind]()
-    scale = reach and normal(
-        rows, columns // (group or columns), std=0.02 / reach, mean=0.1 / reach
-    )
-    if norm:
-        norm = random_norm(norm, columns, dtype, device)
-    if "zeros" in extras:
-        form["zero"] = torch.randint(-8, 8, scale.shape).to(scale)
-    name = str(dtype).removeprefix("torch.")
-    activations = kind if kind == "fp8" or "rounds" in extras else None
-    stored = (
-        WeightFormat(name)
-        if kind == "float"
-        else WeightFormat(kind, group or None, name, "zeros" in extras, activations)
-    )
-    return Linear(weight.to(device), stored, scale, normal(rows) if bias else None, norm, **form)
-
-
-def as_numpy(tensor):
-    if tensor is None:
-        return None
-    bits = {torch.bfloat16: torch.uint16, torch.float8_e4m3fn: torch.uint8}
-    return tensor.cpu().view(bits.get(tensor.dtype, tensor.dtype)).numpy()
-
-
-def exact_norm(x, norm):
-    x = x.double()
-    if norm is None:
-        return x
-    weight = norm.weight.double() + (1 if norm.unit_offset else 0)
-    if norm.bias is None:
-        return F.rms_norm(x, x.shape[1:], weight, norm.eps)
-    return F.layer_norm(x, x.shape[1:], weight, norm.bias.double(), norm.eps)
-
-
-def exact_linear(x, residual, layer):
-    weight = dequantize(layer.format, *map(as_numpy, (layer.weight, layer.scale, layer.zero)))
-    y = exact_norm(x, layer.norm) @ torch.from_numpy(weight).to(x.device, torch.float64).T
-    if layer.bias is not None:
-        y += layer.bias
-    if layer.gated:
-        gate, up = y.chunk(2, 1)
-        y = ACTIVATIONS[layer.activation](gate) * up
-    elif layer.activation:
-        y = ACTIVATIONS[layer.activation](y)
-    return y if residual is None else y + residual
 
 
 def check_linear(bind, layer, tokens, dtype, device, tolerance, uses=1):
@@ -135,6 +66,10 @@ FORMATS = [
     ("int8 zeros", 0),
     ("int4 zeros", 128),
     ("int4 zeros", 0),
+    ("fp8-block", 128),
+    ("mxfp4", 32),
+    ("nvfp4", 16),
+    ("mxfp4", 4),
 ]
 
 
@@ -176,13 +111,14 @@ def test_every_config_that_tuning_may_choose(kind, group, size):
 )
 def test_every_config_on_hopper_with_partial_tiles(kind, group, form, dtype):
     """Neither the rows, the 11 blocks of columns nor the tokens divide evenly."""
-    layer = random_layer(kind, group, dtype, DEVICE, rows=400, columns=1408, **FORMS[form])
-    for bucket in linear_gpu.buckets(layer.gemm)[1:]:
+    columns = 1376 if kind.endswith("fp4") else 1408
+    layer = random_layer(kind, group, dtype, DEVICE, rows=400, columns=columns, **FORMS[form])
+    for bucket in linear_gpu.buckets(layer.gemm):
         for config in linear_gpu.configs(layer.gemm, bucket):
             bind = partial(linear_gpu.bind, tuning={linear_gpu.tuning_key(layer, bucket): config})
             exact = config.kernel in ("mma", "wgmma")
             tolerance = TOLERANCE[dtype] if exact else ROUNDING.get(kind, TOLERANCE[dtype])
-            check_linear(bind, layer, bucket - 3, dtype, DEVICE, tolerance, uses=2)
+            check_linear(bind, layer, max(bucket - 3, 1), dtype, DEVICE, tolerance, uses=2)
 
 
 def test_tuning_of_another_version_is_ignored(tmp_path):
@@ -291,6 +227,6 @@ def test_every_kernel_compiles_and_fits_its_gpu(tmp_path):
     script = Path(__file__).with_name("compile_for_gpus.py")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    linear_names = "_epilogue _expand _matmul _matvec _mma _norm _wgmma"
+    linear_names = "_epilogue _expand _matmul _matvec _mma _norm _wgmma _route _combine"
     names = f"{linear_names} _attend _choose _rotate_and_store _scan"
     assert set(done.stdout.split()) == set(names.split()), done.stderr
