@@ -15,6 +15,7 @@ import torch
 import triton
 from shapes import SHAPES
 
+from shardwright.formats import weights
 from shardwright.formats.weights import WeightFormat
 from shardwright.kernels import linear_gpu, tuning
 from shardwright.kernels.operands import Linear, Norm
@@ -27,11 +28,14 @@ FORMATS = {
     "int8": WeightFormat("int8", scale_dtype="bfloat16"),
     "int4": WeightFormat("int4", group_size=128, scale_dtype="bfloat16"),
     "int4-fp16-zeros": WeightFormat("int4", group_size=128, scale_dtype="float16", zero_point=True),
+    "fp8-block": weights.fp8("bfloat16", block=(128, 128)),
+    "mxfp4": weights.mxfp4("bfloat16"),
+    "nvfp4": weights.nvfp4("bfloat16"),
 }
 
 
 def random_linear(stored, rows, columns, normed=False, gated=False):
-    dtype = getattr(torch, stored.scale_dtype or stored.element)
+    dtype = getattr(torch, stored.compute_dtype)
     storage = getattr(torch, stored.storage)
     shape = rows, columns // stored.values_per_item
     if storage.is_floating_point:
@@ -42,12 +46,20 @@ def random_linear(stored, rows, columns, normed=False, gated=False):
     return Linear(
         weight,
         stored,
-        scale=torch.rand(groups, dtype=dtype) / columns if stored.is_quantized else None,
+        scale=random_scales(stored, groups, 1 / columns) if stored.is_quantized else None,
+        global_scale=torch.rand(rows) / columns if stored.has_global_scale else None,
         zero=torch.randint(-2, 2, groups).to(dtype) if stored.zero_point else None,
         norm=Norm(torch.rand(columns, dtype=dtype), None, 1e-5) if normed else None,
         activation="silu" if gated else None,
         gated=gated,
     )
+
+
+def random_scales(stored, shape, largest):
+    if stored.scale_dtype == "e8m0":
+        return torch.randint(112, 116, shape, dtype=torch.uint8)
+    largest = 1 if stored.has_global_scale else largest
+    return (torch.rand(shape) * largest).to(getattr(torch, stored.scale_storage))
 
 
 def layer_linears(config, stored):
@@ -95,6 +107,15 @@ def report(name, linears, bind, token_counts):
     print(f"| {name} | {' | '.join(f'{time * 1e6:.1f}' for time in times)} |", flush=True)
 
 
+def print_header(token_counts):
+    source = torch.randn(1 << 28)
+    copy = partial(torch.empty_like(source).copy_, source)
+    rate = 2 * source.nbytes / triton.testing.do_bench(copy, return_mode="median") / 1e9
+    print(f"{torch.cuda.get_device_name()} copies at {rate:.2f} TB/s\n")
+    print(f"| Tokens | {' | '.join(map(str, token_counts))} |")
+    print("|---|" + "--:|" * len(token_counts))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=SHAPES)
@@ -105,15 +126,7 @@ def main():
     parser.add_argument("--untuned", action="store_true", help="take the default configs")
     options = parser.parse_args()
     torch.set_default_device("cuda")
-    source = torch.randn(1 << 28)
-    copy_ms = triton.testing.do_bench(
-        partial(torch.empty_like(source).copy_, source), return_mode="median"
-    )
-    print(
-        f"{torch.cuda.get_device_name()} copies at {2 * source.nbytes / copy_ms / 1e9:.2f} TB/s\n"
-    )
-    print(f"| Tokens | {' | '.join(map(str, options.tokens))} |")
-    print("|---|" + "--:|" * len(options.tokens))
+    print_header(options.tokens)
     for name in options.formats:
         linears = layer_linears(SHAPES[options.model], FORMATS[name])
         tuned = {}

@@ -143,6 +143,19 @@ def as_floats(words: Value, dtype: gl.constexpr) -> Value:
 
 
 @jit
+def prefetch(pointers: Value) -> None:
+    """Into the L2 cache: the 32 bytes around each address."""
+    gl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;",
+        "=r,l",
+        [pointers],
+        gl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@jit
 def _mask_into(words: Value, mask: Value, dtype: gl.constexpr) -> Value:
     """(words & mask) | the two floats whose last bit is worth 1, in one instruction."""
     floats = 0x43004300 if dtype == gl.bfloat16 else 0x64006400  # 128 and 1024

@@ -24,6 +24,7 @@ from shardwright.kernels.fragments_gluon import (
     int4_pair,
     jit,
     powers_of_two,
+    prefetch,
     remove_offset,
     split_gate,
     store_tile,
@@ -35,6 +36,7 @@ from shardwright.kernels.operands import Gemm, Linear
 from shardwright.kernels.rowwise_triton import norm_quant
 
 FP4_RUN = gl.constexpr(2)
+_PREFETCHED = gl.constexpr(0)
 
 
 class Tiling(NamedTuple):
@@ -202,6 +204,12 @@ def _mma(
     if K % BLOCK_K == 0:  # one mask serves a whole block
         word = _arange(WARPS, 0, PACKED) * WORDS
     next_words = gl.load(weights, word < K // PER_WORD, other=0, eviction_policy="evict_first")
+    SECTORS: gl.constexpr = _word_layout(WARPS, ROWS, 4, 1)
+    sector_rows = tile_rows(expert, tile, _arange(ROWS, 1, SECTORS), N, UP, ROWS, GATED)
+    row_starts = W.to(gl.pointer_type(gl.int32)) + sector_rows.to(gl.int64) * (K // PER_WORD)
+    sector = _arange(WARPS, 0, SECTORS) * WORDS + _arange(4, 2, SECTORS) * (WORDS // 4)
+    for turn in gl.static_range(1, _PREFETCHED + 1):
+        prefetch(row_starts + gl.minimum(sector + turn * WARPS * WORDS, K // PER_WORD - 1))
     if Scale is not None:
         scale_rows = tile_rows(expert, tile, _arange(ROWS, 1, SCALED), N, UP, ROWS, GATED)
         next_scale = _load_groups(Scale, scale_rows, 0, K, GROUP, BLOCK_K, WARPS, SCALES)
@@ -223,6 +231,9 @@ def _mma(
         else:
             x = gl.load(inputs + block * BLOCK_K, block * BLOCK_K + column < K, other=0.0)
         ahead = block + WARPS
+        if _PREFETCHED > 0:
+            far = (ahead + _PREFETCHED * WARPS) * WORDS
+            prefetch(row_starts + gl.minimum(sector + far, K // PER_WORD - 1))
         words = next_words
         within = ahead * WORDS + word < K // PER_WORD
         next_words = gl.load(weights + ahead * WORDS, within, 0, eviction_policy="evict_first")

@@ -20,6 +20,7 @@ from shardwright.kernels.fragments_gluon import (
     int4_pair,
     jit,
     powers_of_two,
+    prefetch,
     remove_offset,
     split_gate,
     store_tile,
@@ -174,7 +175,7 @@ def _wgmma(
         SECTOR: gl.constexpr = 256 // Scale.dtype.element_ty.primitive_bitwidth
         next_scale = gl.load(Scale + groups + first * BLOCK_K // GROUP)
         for group in gl.static_range(SECTOR, K // GROUP // SPLITS + SECTOR - 1, SECTOR):
-            _prefetch(Scale + groups + gl.minimum(first * BLOCK_K // GROUP + group, K // GROUP - 1))
+            prefetch(Scale + groups + gl.minimum(first * BLOCK_K // GROUP + group, K // GROUP - 1))
     if Zero is not None:
         next_zero = gl.load(Zero + groups + first * BLOCK_K // GROUP)
     pdl_wait(USE_PDL)
@@ -242,15 +243,3 @@ def _wgmma(
         products, up, expert, row_tile, Order, start, count, Out, Bias, Residual, N, UP, ACTIVATION,
         CLAMP, GATED,
     )  # fmt: skip
-
-
-@jit
-def _prefetch(pointers: Value) -> None:
-    gl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;",
-        "=r,l",
-        [pointers],
-        gl.int32,
-        is_pure=False,
-        pack=1,
-    )
