@@ -24,7 +24,7 @@ BASES = {
     **dict.fromkeys(("mixtral", "granite", "granite-moe", "gpt-oss"), SMALL),
     "glm4-moe": SMALL | {"head_dim": 8},
     "qwen2-moe": SMALL | {"use_sliding_window": True, "sliding_window": 20},
-    "qwen3-moe": SMALL | {"use_sliding_window": True, "sliding_window": 20},
+    "qwen3-moe": SMALL | {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 20},
 }
 
 HARMLESS = {
@@ -47,6 +47,7 @@ OVERRULED = {
     "falcon-grouped": {"multi_query"},
     "falcon-multi-query": {"num_kv_heads"},
     "gpt-oss": {"hidden_act"},  # its class has its own activation
+    "qwen3-moe": {"num_experts"},  # by its alias
     "phi3": {"original_max_position_embeddings"},  # only longrope reads it
 }
 """Keys that do nothing beside another key of that base."""
@@ -80,6 +81,7 @@ VALUES = {
     "per_layer_config": [{"1": {"intermediate_size": 32}}],
     "mlp_only_layers": [[1]],
     "first_k_dense_replace": [0, 2],
+    "decoder_sparse_step": [3],
     "n_group": [2],
     "swiglu_limit": [0.5],
     "rope_theta": [50.0],
@@ -212,6 +214,8 @@ def is_always_refused(base, key, resolved):
 def test_each_key_left_out(shop, family):
     """It takes the default of transformers' class, whose model is too large to run."""
     bare = {"model_type": base_config(family)["model_type"]}
+    if family == "glm4-moe":  # its class's defaults give rope an odd number of features
+        bare["head_dim"] = 128
     assert our_spec(bare) == our_spec(json.loads(their_config(bare).to_json_string(use_diff=False)))
     base = base_config(family)
     for key in base.keys() - {"model_type"}:

@@ -6,7 +6,7 @@ from shardwright.kernels.operands import ClampedSwiglu, Routing
 from shardwright.models.experts import ExpertCount, Experts
 from shardwright.models.families import llama, moe
 from shardwright.models.families.family import Family, with_default_theta
-from shardwright.models.families.keys import Config, read_config, sliding_windows
+from shardwright.models.families.keys import Config, read_config, sliding_windows, with_aliases
 from shardwright.models.layer import FeedForward, LayerSpec
 from shardwright.models.origins import Origin, Origins, Rows
 from shardwright.models.sizes import Count, Positive, Size
@@ -59,6 +59,7 @@ class GptOss(Family):
     reference_attention = "eager"
 
     def text_config(self, config: Config) -> Config:
+        config = with_aliases(config, num_local_experts="num_experts")
         if config.get("rope_parameters") is None and not config.get("rope_scaling"):
             config = config | {"rope_scaling": dict(_DEFAULT_ROPE)}
         return with_default_theta(config, 150000.0)
