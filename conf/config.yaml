@@ -9,6 +9,7 @@ defaults:
 model:
   source: null        # a Hub id or a folder
   revision: null
+  adapter: null       # a PEFT adapter to merge: a folder, or a Hub id with an optional @REVISION
   dtype: auto
   rope_theta: null
   rope_scaling: null

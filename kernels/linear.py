@@ -1,6 +1,7 @@
 """Linear layers in plain PyTorch: the definition, and a CPU's path for long steps."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -68,6 +69,10 @@ def dequantize(
     """Stored rows as float32."""
     if element == "int4":
         values = unpack_int4(weight).float().sub_(8)
+    elif element == "fp4":  # moved into a half's bits, where it is 2**14 times smaller
+        codes = unpack_int4(weight).short()
+        halves = (codes << 12 | codes << 9).bitwise_and_(~0x71FF)
+        values = halves.view(torch.float16).float().mul_(2**14)
     elif element == "fp8":  # moved into a half's bits, which converts faster
         halves = weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
         values = halves.view(torch.float16).float().mul_(256)
@@ -79,6 +84,28 @@ def dequantize(
     if zero is not None:
         groups -= zero[..., None]
     return groups.mul_(scale.float()[..., None]).flatten(1)
+
+
+def dequantize_rows(layer: Linear[Tensor], rows: slice = slice(None)) -> Tensor:
+    """Rows of a layer's weight as float32."""
+    scale, zero = (None if part is None else part[rows] for part in (layer.scale, layer.zero))
+    if scale is not None and layer.format.scale_dtype == "e8m0":
+        scale = torch.exp2(scale.float() - 127)
+    if scale is not None and layer.global_scale is not None:
+        scale = dequantize("fp8", scale, None).mul_(layer.global_scale[rows, None])
+    return dequantize(layer.format.element, layer.weight[rows], scale, zero)
+
+
+def bind_in_order(layer: Linear[Tensor], bind: Callable[[Linear[Tensor]], Bound]) -> Bound:
+    """Bind a layer that may want its inputs in another order. A norm can follow the gather."""
+    order, norm = layer.input_order, layer.norm
+    if order is None:
+        return bind(layer)
+    if norm:
+        bias = None if norm.bias is None else norm.bias[order]
+        norm = replace(norm, weight=norm.weight[order], bias=bias)
+    run = bind(replace(layer, norm=norm, input_order=None))
+    return lambda x, residual: run(x.index_select(1, order), residual)
 
 
 def round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -111,9 +138,7 @@ def matmul(x: Tensor, layer: Linear[Tensor]) -> Tensor:
     product = x.new_empty(len(x), len(weight))
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
-        parameters = (None if part is None else part[rows] for part in (layer.scale, layer.zero))
-        widened = dequantize(layer.format.element, weight[rows], *parameters)
-        torch.mm(x, widened.T, out=product[:, rows])
+        torch.mm(x, dequantize_rows(layer, rows).T, out=product[:, rows])
     return product
 
 

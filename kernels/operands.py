@@ -101,6 +101,8 @@ class Linear(Generic[T]):
     """Whole numbers, of the scale's shape and dtype: a weight is (its value - zero) * scale."""
     global_scale: T | None = None
     """float32 [N], if the format has one."""
+    input_order: T | None = None
+    """int32 [K]: the input that each column multiplies. A backend gathers them for the kernel."""
     repacked: bool = False
     """The weight keeps its shape, but its values are in the order of `kernels/packing.py`."""
     experts: int = 0

@@ -3,9 +3,9 @@
 from importlib import metadata
 from typing import Any
 
+from shardwright.checkpoints import source as sources
 from shardwright.checkpoints import tokenizer_files
 from shardwright.checkpoints.convert import open_checkpoint
-from shardwright.checkpoints.source import Source
 from shardwright.engines.artifacts import MODEL, SOURCE, VIEWS, Inputs, Model
 from shardwright.engines.folder import TOKENIZER
 from shardwright.models.config import Corrections
@@ -16,19 +16,34 @@ from shardwright.tokenization import conversion
 from shardwright.tokenization.exported import EXPORT_TOKENIZER
 
 
-def survey(inputs: Inputs, memory: int, **corrections: Any) -> Survey:
+def survey(inputs: Inputs, memory: int, adapter: str | None = None, **corrections: Any) -> Survey:
     """Versions of transformers read the same tokenizer files differently."""
-    return Survey(identity=[metadata.version(name) for name in ("transformers", "tokenizers")])
+    versions = [metadata.version(name) for name in ("transformers", "tokenizers")]
+    return Survey(identity=[versions, adapter and sources.identify_adapter(adapter)])
 
 
-def run(context: Context, **corrections: Any) -> dict[str, Any]:
-    source = read_json(context.inputs["download"].path / SOURCE, Source)
-    checkpoint = open_checkpoint(source, Corrections(**corrections))
-    tokenizer_files.check_downloaded(source.folder, source.extras)
+def run(context: Context, adapter: str | None = None, **corrections: Any) -> dict[str, Any]:
+    """An adapter is fetched here, so that all adapters of one base share its download stage."""
+    source = read_json(context.inputs["download"].path / SOURCE, sources.Source)
+    adapter_files = source.adapter
+    if adapter:
+        if adapter_files:
+            raise sources.two_adapters()
+        adapter_files = sources.fetch_adapter(adapter, context.progress)
+        context.watch(adapter_files.paths)
+    checkpoint = open_checkpoint(source, Corrections(**corrections), adapter_files)
+    folder, extras = source.folder, source.extras
+    tokenizer_files.check_downloaded(folder, extras)
+    if adapter_files and adapter_files.extras:
+        tokenizer_files.check_downloaded(adapter_files.folder, adapter_files.extras)
+        paths = (
+            {name: one.folder / name for name in one.extras} for one in (source, adapter_files)
+        )
+        folder, extras = context.scratch, tokenizer_files.overlay(context.scratch, *paths)
     with conversion.torch_hidden():
         converted = conversion.convert(
-            source.folder,
-            source.extras,
+            folder,
+            extras,
             config=checkpoint.config,
             name=source.name,
             copies=context.output / EXPORT_TOKENIZER,
@@ -36,13 +51,24 @@ def run(context: Context, **corrections: Any) -> dict[str, Any]:
     if converted.tokenizer:
         converted.tokenizer.save(context.output / TOKENIZER)
     spec = checkpoint.spec
-    model = Model(source.name, source.revision, spec, converted.spec, checkpoint.scheme)
+    model = Model(
+        source.name,
+        source.revision,
+        spec,
+        converted.spec,
+        checkpoint.scheme,
+        adapter_files is not None,
+    )
     write_json(context.output / MODEL, model)
     write_json(context.output / VIEWS, checkpoint)
-    return {
+    metrics: dict[str, Any] = {
         "family": spec.family,
         "parameters": spec.parameter_count,
         "dtype": spec.dtype,
         "tokenizer": converted.spec.source,
         "notes": [*checkpoint.notes, *converted.notes],
     }
+    if adapter_files:
+        metrics["adapter"] = {"name": adapter_files.name, "revision": adapter_files.revision}
+        metrics["notes"].insert(0, f"Merged the adapter {adapter_files.name}.")
+    return metrics

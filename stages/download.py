@@ -15,7 +15,7 @@ def survey(inputs: Inputs, memory: int, source: str, revision: str | None) -> Su
 
 def run(context: Context, source: str, revision: str | None) -> dict[str, Any]:
     fetched = sources.fetch(source, revision, context.progress)
-    context.watch(fetched.paths)
+    context.watch([*fetched.paths, *(fetched.adapter.paths if fetched.adapter else ())])
     write_json(context.output / SOURCE, fetched)
     return {
         "revision": fetched.revision,

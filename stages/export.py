@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from shardwright.engines import artifacts
-from shardwright.exporting import layout
+from shardwright.exporting import layout, limits
 from shardwright.exporting.writing import write_part
 from shardwright.models.families.registry import CONFIG
 from shardwright.pipelines.context import Context
@@ -15,9 +15,11 @@ from shardwright.tokenization import exported
 
 def run(context: Context) -> dict[str, Any]:
     source = artifacts.quantized(context.inputs)
+    limits.check(source.checkpoint.spec, source.scheme)  # the tensors may differ from the config
     parts = list(layout.entries(source.checkpoint, source.scheme).values())
     size = sum(shard.nbytes for part in parts for entry in part for shard in entry.shards)
-    pace = host.streaming(source.scheme, 1, context.memory, context.threads)
+    merges = source.checkpoint.adapter is not None
+    pace = host.streaming(source.scheme, 1, context.memory, context.threads, merges)
     advance = context.progress(size)
     write = partial(write_part, source=source, block_values=pace.block_values, advance=advance)
     writers = {

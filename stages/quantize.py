@@ -1,5 +1,6 @@
 """Quantize whole matrices. Round-to-nearest finds only scales: each rank rounds its own slice."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -10,11 +11,12 @@ from shardwright.engines import artifacts
 from shardwright.engines.folder import TOKENIZER
 from shardwright.models.scheme import Scheme
 from shardwright.models.shards import part_file
+from shardwright.models.spec import ModelSpec
 from shardwright.models.tensors import TensorSpec, layer_part
 from shardwright.pipelines.context import Context
 from shardwright.pipelines.graph import Survey
 from shardwright.planning import host
-from shardwright.quantization.settings import Settings, choose_scheme
+from shardwright.quantization.settings import Settings, choose_scheme, rounded_part
 from shardwright.system import files, hardware, resources
 from shardwright.tokenization.datasets import Dataset
 from shardwright.tokenization.tokenizer import load_tokenizer
@@ -34,7 +36,8 @@ def run(context: Context, device: str, recipe: dict[str, Any]) -> dict[str, Any]
     model, settings = artifacts.model(context.inputs), Settings(**recipe)
     scheme = choose_scheme(model.spec, settings, model.scheme)
     files.write_json(context.output / artifacts.SCHEME, scheme)
-    formats = scheme.distinct_formats
+    rounded = rounded_part(scheme, model.scheme)
+    formats = rounded.distinct_formats or scheme.distinct_formats
     metrics: dict[str, Any] = {
         "method": scheme.method,
         "group_size": formats[0].group_size if formats else None,
@@ -43,17 +46,33 @@ def run(context: Context, device: str, recipe: dict[str, Any]) -> dict[str, Any]
     }
     if settings.method == "none":
         return metrics
-    matrices = [tensor for tensor in model.spec.tensors() if scheme.format_of(tensor)]
+    if model.scheme:
+        metrics["notes"] = _conversions(model.spec, model.scheme, rounded)
+    if not (matrices := [tensor for tensor in model.spec.tensors() if rounded.format_of(tensor)]):
+        return metrics
     reports: list[Report] = []
     if settings.calibrates:
-        metrics["calibration_tokens"], reports = _calibrate(context, scheme, settings, device)
+        metrics["calibration_tokens"], reports = _calibrate(context, rounded, settings, device)
         matrices = [tensor for tensor in matrices if not tensor.is_layer_matrix]
     merged: Report = {"relative_errors": {}}
-    for report in (*reports, *_round_to_nearest(context, scheme, matrices)):
+    for report in (*reports, *_round_to_nearest(context, rounded, matrices)):
         for kind, figures in report.items():
             merged.setdefault(kind, {}).update(figures)
     worst = max(merged["relative_errors"].values(), default=0.0)
     return metrics | {"worst_relative_error": worst, **merged}
+
+
+def _conversions(spec: ModelSpec, source: Scheme, rounded: Scheme) -> list[str]:
+    """What became of the matrices of a quantized source, as sentences."""
+    modules: dict[str, list[str]] = defaultdict(list)
+    for tensor in spec.tensors():
+        before, after = source.format_of(tensor), rounded.format_of(tensor)
+        if after:
+            old = before.name if before else "float"
+            modules[f"Converted {{}} from {old} to {after.name}."].append(tensor.module)
+        elif before:
+            modules[f"Kept {{}} in {before.name}, as the source has them."].append(tensor.module)
+    return [sentence.format(", ".join(dict.fromkeys(own))) for sentence, own in modules.items()]
 
 
 def _dataset(settings: Settings) -> Dataset:
@@ -65,7 +84,7 @@ def _round_to_nearest(
 ) -> Iterable["Report"]:
     from shardwright.quantization.scales import write_scales
 
-    checkpoint = artifacts.checkpoint(context.inputs)
+    checkpoint = artifacts.checkpoint(context.inputs).as_floats()
     advance = context.progress(sum(tensor.size for tensor in matrices))
     pace = host.scanning(context.memory, context.threads)
     write = partial(
@@ -96,7 +115,8 @@ def _calibrate(
     from shardwright.planning.calibration import spills
     from shardwright.quantization.quantized import QuantizedCheckpoint
 
-    result = QuantizedCheckpoint(artifacts.checkpoint(context.inputs), scheme, context.output)
+    checkpoint = artifacts.checkpoint(context.inputs).as_floats()
+    result = QuantizedCheckpoint(checkpoint, scheme, context.output)
     found = replace(settings, windows=len(windows), window=len(windows[0]))
     layers = range(len(model.spec.layers))
     spill = context.scratch if spills(model.spec, found, device, context.memory) else None

@@ -171,12 +171,6 @@ def test_files_saved_on_windows(shop, llama):
         assert_matches(engine, llama, engine.tokenizer.encode("The ferry left the harbour."))
 
 
-def test_an_adapter(shop):
-    MODEL.mkdir()
-    (MODEL / "adapter_config.json").write_text('{"base_model_name_or_path": "owner/base"}')
-    assert "LoRA adapter for owner/base" in shop.refusal()
-
-
 def test_float8_weights_with_no_scales(shop, llama):
     name = "model.layers.0.mlp.up_proj.weight"
     tiny.edit_weights(WEIGHTS, lambda old: old | {name: old[name].to(torch.float8_e4m3fn)})

@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import compressed_tensors.quantization as ct
 import pytest
 import tiny
 import torch
 from harness import CALIBRATION, assert_close_when_rounded, assert_matches, weights_of
-from test_quantized_sources import save_gptq
+from test_float_formats import WIDE, compress
+from test_quantized_sources import save_gptq, shuffled
 
 EXPORT = ("pipeline=export", "until=null", "output=exported")
 
@@ -49,6 +51,58 @@ def test_experts_and_other_mixers(shop, family):
         assert weights_of(shop.build("model.source=exported").engine) == ours
         words += ('quantize.ignore=["*.expert_*"]',)
     check_export(shop, *words)
+
+
+@pytest.mark.parametrize(
+    ("method", "words", "preset"),
+    [
+        ("fp8-block", (), "FP8_BLOCK"),
+        ("nvfp4", (), "NVFP4A16"),
+        ("nvfp4", CALIBRATION, "NVFP4A16"),
+        ("mxfp4", (), "MXFP4A16"),
+        ("mxfp4", CALIBRATION, "MXFP4A16"),
+    ],
+)
+def test_published_formats(shop, method, words, preset):
+    tiny.save(
+        "llama", shop.folder / "model", tokenizer=True, hidden_size=384, intermediate_size=256
+    )
+    words = (f"quantize={method}", *words)
+    shop.build(*EXPORT, *words)
+    config = json.loads(Path("exported/config.json").read_text())["quantization_config"]
+    ours = ct.QuantizationScheme(**config["config_groups"]["group_0"])
+    theirs = ct.preset_name_to_scheme(preset, ["Linear"])
+    assert ours.model_dump(exclude="format") == theirs.model_dump(exclude="format")
+    with shop.engine(*words) as engine:
+        assert_matches(engine, _with_float_activations("exported"))
+    expected = weights_of("engine")
+    assert weights_of(shop.build("model.source=exported").engine) == expected
+
+
+def _with_float_activations(folder):
+    model = tiny.load(folder)
+    model.hf_quantizer.compressor.decompress_model(model)
+    for module in model.modules():
+        module.quantization_enabled = False
+    return torch.nn.Module.float(model)  # FP4 comes out as bfloat16, which holds it exactly
+
+
+def test_a_mixed_source_and_partial_blocks(shop):
+    targets = {"FP8_BLOCK": ["re:.*mlp.*proj"], "FP8": ["re:.*self_attn.*proj"]}
+    model = compress("llama", targets, **WIDE)
+    expected = weights_of(shop.build().engine)
+    shop.build(*EXPORT)
+    with shop.engine("model.source=exported") as engine:
+        assert_matches(engine, model)
+        assert_matches(engine, _with_float_activations("exported"))
+    assert weights_of("engine") == expected
+
+
+def test_formats_that_cannot_be_exported(shop):
+    save_gptq("llama", order=shuffled)
+    assert "activation order" in shop.refusal(*EXPORT)
+    tiny.save("phi3", shop.folder / "fused")
+    assert "fill whole blocks" in shop.refusal(*EXPORT, "model.source=fused", "quantize=fp8-block")
 
 
 def test_falcon(shop):

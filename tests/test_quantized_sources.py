@@ -14,6 +14,8 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from harness import assert_close_when_rounded, assert_matches, weights_of
 from safetensors.torch import load_file
 
+from shardwright import Engine
+
 MODEL, WEIGHTS = Path("model"), Path("model/model.safetensors")
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 PER_TOKEN = {"strategy": "token", "dynamic": True}
@@ -78,7 +80,8 @@ def replace_matrices(family, packed, **config):
     return model
 
 
-def save_gptq(family, bits=4, group_size=32, sym=False, checkpoint_format="gptq"):
+def save_gptq(family, bits=4, group_size=32, sym=False, checkpoint_format="gptq", order=None):
+    """`order(columns)` scatters the groups, as desc_act does."""
     half = 1 << bits - 1
 
     def packed(matrix):
@@ -87,17 +90,20 @@ def save_gptq(family, bits=4, group_size=32, sym=False, checkpoint_format="gptq"
         values = torch.randint(-half, half, (*shape, size), dtype=torch.int8)
         zeros = torch.randint(-2, 3, shape, dtype=torch.int8) * (not sym)
         scales = ((torch.rand(shape) + 1) * 0.1 / half).half()
-        matrix.copy_(((values.float() - zeros[..., None]) * scales[..., None]).flatten(1))
+        groups = (order or torch.arange)(matrix.shape[1]) // size
+        matrix.copy_((values.flatten(1).float() - zeros[:, groups]) * scales[:, groups])
         stored_zeros = zeros - int(checkpoint_format == "gptq")
         return {
             "qweight": pack_to_int32(values.flatten(1), bits).T,
             "qzeros": pack_to_int32(stored_zeros.T.contiguous(), bits),
             "scales": scales.T,
-            "g_idx": torch.arange(matrix.shape[1], dtype=torch.int32) // size,
+            "g_idx": groups.int(),
         }
 
     given = {"bits": bits, "group_size": group_size, "checkpoint_format": checkpoint_format}
-    return replace_matrices(family, packed, quant_method="gptq", sym=sym, **given)
+    return replace_matrices(
+        family, packed, quant_method="gptq", sym=sym, desc_act=bool(order), **given
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,6 +120,31 @@ def test_gptq(shop, family, form):
     words = ("model.dtype=float32", "parallel.tp=3", "until=validate", "validate.window=40")
     with shop.engine(*words) as engine:
         assert engine.manifest.scheme.distinct_formats[0].zero_point != form.get("sym", False)
+        assert_matches(engine, model)
+
+
+def shuffled(columns):
+    """Matrices that read the same input get the same order, as they do from GPTQ."""
+    return torch.randperm(columns, generator=torch.Generator().manual_seed(columns))
+
+
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [("llama", {"sym": True}), ("gpt2", {"group_size": 96}), ("gemma3", {"bits": 8})],
+)
+def test_gptq_in_activation_order(shop, family, form):
+    model = save_gptq(family, order=shuffled, **form)
+    for tp in (1, 2, 3):
+        with shop.engine("model.dtype=float32", f"parallel.tp={tp}") as engine:
+            assert len(engine.manifest.scheme.formats) == 8
+            assert_matches(engine, model)
+
+
+def test_stacked_matrices_in_different_orders_become_floats(shop):
+    model = save_gptq("llama", order=torch.randperm)
+    record = shop.build("model.dtype=float32", "parallel.tp=2")
+    assert "Dequantized 10 matrices" in record.metrics("convert")["notes"][0]
+    with Engine.load(record.engine) as engine:
         assert_matches(engine, model)
 
 
@@ -139,16 +170,16 @@ def test_awq(shop):
 
 def test_what_cannot_be_kept_exact_is_refused(shop):
     save_gptq("llama")
-    assert "already quantized (int4)" in shop.refusal("quantize=int8")
     assert "Set model.dtype=float16" in shop.refusal("model.dtype=bfloat16")
     module = "model.layers.1.mlp.down_proj"
     tiny.edit_weights(WEIGHTS, lambda old: old | {f"{module}.bias": torch.zeros(96)})
     shop.build()
     tiny.edit_weights(WEIGHTS, lambda old: old[f"{module}.bias"].fill_(1))
     assert "down_proj.bias, which its config has no place for" in shop.refusal()
-    tiny.edit_weights(WEIGHTS, lambda old: old[f"{module}.g_idx"][0].fill_(1))
-    assert "desc_act" in shop.refusal()
-    static = {"weights": {"type": "float"}, "input_activations": {"type": "float"}}
+    tiny.edit_weights(WEIGHTS, lambda old: old[f"{module}.g_idx"][0].fill_(9))
+    tiny.edit_weights(WEIGHTS, lambda old: old[f"{module}.bias"].fill_(0))
+    assert "The g_idx of layers.1.mlp.down_proj.weight does not fit" in shop.refusal()
+    fp6 = {"weights": {"type": "float", "num_bits": 6}}
     compressed = {"quant_method": "compressed-tensors", "format": "float-quantized"}
     for config, cause in [
         ({"quant_method": "gptq", "bits": 3}, "3-bit gptq"),
@@ -156,8 +187,10 @@ def test_what_cannot_be_kept_exact_is_refused(shop):
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin layout"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv layout"),
         ({"quant_method": "bitsandbytes"}, "(bitsandbytes)"),
-        (compressed | {"config_groups": {"all": static}}, "activations: float8, static"),
-        (compressed | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        (compressed | {"config_groups": {"all": fp6}}, "weights: float6"),
+        (compressed | {"transform_config": {"hadamard": 1}}, "transform_config"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8 as e5m2"),
         (None, "quantize_config.json"),
     ]:
         tiny.edit_json(MODEL / "config.json", quantization_config=config)

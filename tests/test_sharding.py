@@ -11,7 +11,7 @@ from harness import assert_matches, logprobs, weights_of
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from shardwright.checkpoints import reading
+from shardwright.checkpoints import raw
 from shardwright.formats import floats
 from shardwright.formats.dequantize import dequantize, pack
 from shardwright.formats.weights import WeightFormat
@@ -97,8 +97,8 @@ def test_the_block_size_never_changes_a_byte(shop, monkeypatch, family, method):
     words = (f"quantize={method}", "parallel.tp=3")
     expected = weights_of(shop.build(*words).engine)
     monkeypatch.setattr(host, "_pace", lambda *_: host.Streaming(1, 1, threads=1, block_values=700))
-    monkeypatch.setattr(reading, "_WORTH_A_SEEK", 200)
-    monkeypatch.setattr(reading, "_MOST_GAP_BYTES", 1000)
+    monkeypatch.setattr(raw, "_WORTH_A_SEEK", 200)
+    monkeypatch.setattr(raw, "_MOST_GAP_BYTES", 1000)
     assert weights_of(shop.build(*words, "force=all").engine) == expected
 
 
@@ -120,7 +120,6 @@ def test_rounding_is_within_a_step(form, dtype, seed, exponent):
     assert not back[block == 0].any()
     allowed = abs(block) / 15 + step / 500 if format.element == "fp8" else 1.01 * step
     assert (abs(back - block) <= allowed).all()
-    assert np.array_equal(dequantize(format.unpacked, values, scales), back)
     stored = torch.from_numpy(pack(format, values)).view(getattr(torch, format.storage))
     as_floats = torch.from_numpy(floats.to_float32(scales))
     assert np.array_equal(linear.dequantize(format.element, stored, as_floats), back)

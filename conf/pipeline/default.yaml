@@ -3,16 +3,17 @@ stages:
   download:
     _target_: shardwright.stages.download.run
     survey: shardwright.stages.download.survey
-    version: 2
+    version: 3
     settings:
       source: ${model.source}
       revision: ${model.revision}
   convert:
     _target_: shardwright.stages.convert.run
     survey: shardwright.stages.convert.survey
-    version: 3
+    version: 4
     needs: [download]
     settings:
+      adapter: ${model.adapter}
       dtype: ${model.dtype}
       rope_theta: ${model.rope_theta}
       rope_scaling: ${model.rope_scaling}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwright.engines.manifest import Target
-from shardwright.kernels.linear import Bound
+from shardwright.kernels.linear import Bound, bind_in_order
 from shardwright.kernels.suite import kernels_for
 from shardwright.models.ops import DenseBlock
 from shardwright.system import files
@@ -32,7 +32,7 @@ class PyTorch:
             self._bind = partial(linear_gpu.bind, tuning=tuning)
 
     def bind(self, block: DenseBlock[Tensor]) -> Bound:
-        *inner, last = map(self._bind, block.linears.values())
+        *inner, last = (bind_in_order(one, self._bind) for one in block.linears.values())
 
         def run(x: Tensor, residual: Tensor | None) -> Tensor:
             for linear in inner:

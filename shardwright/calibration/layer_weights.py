@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,13 +10,12 @@ from shardwright.calibration.forward import FloatWeights
 from shardwright.calibration.solving import Quantized
 from shardwright.checkpoints import safetensors
 from shardwright.checkpoints.loading import as_array
-from shardwright.formats.dequantize import pack
 from shardwright.formats.floats import Array
 from shardwright.formats.weights import WeightFormat
 from shardwright.models.scheme import Scheme
 from shardwright.models.shards import Shard
 from shardwright.models.tensors import TensorSpec
-from shardwright.quantization.quantized import Report, scale_name
+from shardwright.quantization.quantized import Report, global_scale_name, scale_name
 
 
 class LayerWeights:
@@ -91,8 +91,11 @@ def stored_blocks(
     tensor: TensorSpec, format: WeightFormat, quantized: Quantized, rows: slice
 ) -> Iterator[tuple[str, str, Array]]:
     """The name, dtype and contents of each thing that the stage writes for some rows."""
-    yield tensor.name, format.storage, pack(format, as_array(quantized.values[rows]))
-    yield scale_name(tensor), format.scale_storage, as_array(quantized.scales[rows])
+    values, scales, global_scale = quantized.stored(format, rows)
+    yield tensor.name, format.storage, values
+    yield scale_name(tensor), format.scale_storage, scales
+    if format.has_global_scale:
+        yield global_scale_name(tensor), "float32", np.full(len(values), global_scale, np.float32)
 
 
 def _norm(matrix: Tensor) -> float:

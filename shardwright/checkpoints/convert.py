@@ -1,20 +1,20 @@
 """From a source's config and headers to a spec and a view of each canonical tensor."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
 from shardwright.checkpoints import names, pickles, quantized, safetensors, selection
-from shardwright.checkpoints.source import Source
+from shardwright.checkpoints.adapters import Adapter
+from shardwright.checkpoints.source import AdapterFiles, Source
 from shardwright.checkpoints.stored import Stored, View
-from shardwright.checkpoints.views import LOGITS, TOKENS, Finder, joined
+from shardwright.checkpoints.views import LOGITS, TOKENS, Finder, differ, joined
 from shardwright.formats.dtypes import Dtype
 from shardwright.models.config import Corrections, load_config, read_model
 from shardwright.models.families.family import Family
 from shardwright.models.families.keys import Config
 from shardwright.models.families.registry import family_of
-from shardwright.models.origins import Origin
 from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
 from shardwright.system.errors import ShardwrightError
@@ -31,9 +31,18 @@ class Checkpoint:
     """For a source that is already quantized."""
     notes: tuple[str, ...]
     """What was guessed or left out, as sentences for the user."""
+    adapter: AdapterFiles | None = None
+    """The views have it merged."""
+
+    def as_floats(self) -> "Checkpoint":
+        """With every quantized matrix dequantized as it is read."""
+        views = {name: v.as_floats("float32") if v.scales else v for name, v in self.views.items()}
+        return replace(self, views=views, scheme=None)
 
 
-def open_checkpoint(source: Source, corrections: Corrections) -> Checkpoint:
+def open_checkpoint(
+    source: Source, corrections: Corrections, adapter_files: AdapterFiles | None = None
+) -> Checkpoint:
     config_file = source.folder / source.selection.config
     selection.check_is_json(config_file)
     published = load_config(config_file)
@@ -47,46 +56,69 @@ def open_checkpoint(source: Source, corrections: Corrections) -> Checkpoint:
 
     shapes = {name: view.shape for name, view in stored.items() if view.shape}
     model = read_model(published, corrections, shapes, _usual_dtype(stored))
-    spec, tensors = model.spec, model.spec.tensors()
+    spec, config = model.spec, model.config
     matrices = quantized.QuantizedMatrices(stored, model)
     finder = Finder(stored, matrices, cuts_vocab=bool(corrections.vocab_size))
-    origins = {t.name: finder.layout(family.origins_of(t, model.config, spec)) for t in tensors}
-    used = {f"{origins[LOGITS].module}.weight"}
+    layouts = {t.name: family.origins_of(t, config, spec) for t in spec.tensors()}
+    origins = {name: finder.layout(own) for name, own in layouts.items()}
+    tokens, head = (origins[name].name("weight") for name in (TOKENS, LOGITS))
     insists_on_tying = corrections.overrides.get("tie_word_embeddings")
-    if spec.tied and not insists_on_tying and _has_own_head(stored, origins, matrices):
+    if spec.tied and not insists_on_tying and _has_own_head(stored, tokens, head, matrices):
         spec = replace(spec, tied=False)
         notes.append(
             "Using the stored head, which differs from the embedding that the config ties it to. "
             "model.overrides.tie_word_embeddings=true uses the embedding."
         )
+    adapter = adapter_files and Adapter(adapter_files, published)
+    if adapter:
+        spec = adapter.replace_tensors(stored, spec, tokens, head, notes)
+        spec = replace(spec, vocab=corrections.vocab_size or spec.vocab)
+        config = config | {"vocab_size": spec.vocab, "tie_word_embeddings": spec.tied}
     if spec.tied:  # whichever of the two copies a file kept serves as both
-        kept = TOKENS if f"{origins[TOKENS].module}.weight" in stored else LOGITS
+        kept = TOKENS if tokens in stored else LOGITS
         origins[TOKENS] = origins[LOGITS] = origins[kept]
+        layouts[TOKENS] = layouts[LOGITS] = layouts[kept]
 
-    members = {tensor.name: finder.members(tensor, origins[tensor.name]) for tensor in tensors}
-    views = {name: joined(own) for name, own in members.items()}
+    members = {t.name: finder.members(t, origins[t.name]) for t in spec.tensors()}
     found = [view for own in members.values() for view in own]
-    used |= {view.name for view in found}
+    notes += _check_leftovers(stored, found, head, is_quantized=matrices.description is not None)
+    if adapter:
+        members = {
+            t.name: adapter.merged(t, layouts[t.name], members[t.name], spec.dtype)
+            for t in spec.tensors()
+        }
+        adapter.check_all_used()
     scheme = None
-    if matrices.format:
-        from shardwright.checkpoints.exactness import stored_scheme  # it needs numpy
+    if matrices.description and matrices.description.formats:
+        from shardwright.checkpoints import exactness  # it needs numpy
 
-        scheme = stored_scheme(spec, matrices.format, members, stored)
-    leftover = _unused(stored, used, found)
-    if leftover:
+        exactness.check_matrices(found, stored)
+        scheme, members = exactness.stored_scheme(spec, members)
+        notes += exactness.notes(spec, members, matrices.description)
+    views = {name: joined(own) for name, own in members.items()}
+    return Checkpoint(spec, config, views, scheme, (*notes, *model.notes), adapter_files)
+
+
+def _check_leftovers(
+    stored: Mapping[str, View], found: Sequence[View], head: str, is_quantized: bool
+) -> list[str]:
+    """Returns notes on what is left out."""
+    used, packed = {head, *(view.name for view in found)}, {v.name for v in found if v.scales}
+    unused = [
+        name
+        for name in stored
+        if not (name in used or quantized.is_companion(name, packed) or names.is_buffer(name))
+    ]
+    if leftover := [name for name in unused if not (is_quantized and quantized.is_kv_scale(name))]:
         raise ShardwrightError(
             f"The checkpoint holds {leftover[0]}, which its config has no place for "
             f"({len(leftover)} such in all). Check that the config belongs to these weights."
         )
-    return Checkpoint(spec, model.config, views, scheme, (*notes, *model.notes))
-
-
-def _unused(stored: Mapping[str, View], used: set[str], found: Iterable[View]) -> list[str]:
-    modules = {view.name.removesuffix(".weight") for view in found if view.scales}
+    if not unused:
+        return []
     return [
-        name
-        for name in stored
-        if not (name in used or quantized.is_companion(name, modules) or names.is_buffer(name))
+        "Left out the stored scales of the KV cache. With limits.kv_dtype=fp8, the engine finds "
+        "one for each token and head."
     ]
 
 
@@ -147,20 +179,19 @@ def _drop_skipped(
 
 
 def _usual_dtype(stored: Mapping[str, View]) -> str | None:
-    matrices = (view for view in stored.values() if len(view.shape) == 2)
+    matrices = (
+        view
+        for name, view in stored.items()
+        if len(view.shape) == 2 and not quantized.is_fp8_scale(name, stored)
+    )
     dtypes = Counter(view.dtype for view in matrices if view.dtype in get_args(Dtype))
     return max(dtypes, key=dtypes.__getitem__, default=None)
 
 
 def _has_own_head(
-    stored: Mapping[str, View], origins: Mapping[str, Origin], matrices: quantized.QuantizedMatrices
+    stored: Mapping[str, View], tokens: str, head: str, matrices: quantized.QuantizedMatrices
 ) -> bool:
     """Whether a model that calls itself tied stores a head that differs, as fine-tunes can."""
-    if matrices.has(origins[LOGITS].module):
+    if matrices.has(head):
         return True
-    head, tokens = (stored.get(f"{origins[name].module}.weight") for name in (LOGITS, TOKENS))
-    if head is None or tokens is None or head.pieces == tokens.pieces:
-        return False
-    from shardwright.checkpoints.reading import equal  # it needs numpy
-
-    return not equal(head, tokens)
+    return head in stored and tokens in stored and differ(stored[head], stored[tokens])

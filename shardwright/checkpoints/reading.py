@@ -1,56 +1,39 @@
-"""Reading blocks of a view. Nothing is mapped, so a block is all the memory that it takes."""
-
-import math
-import os
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
-from dataclasses import replace
+"""Reading blocks of a view, whether its values are stored or computed."""
 
 import numpy as np
 
-from shardwright.checkpoints.stored import Stored, View
-from shardwright.formats.floats import Array, is_finite, numpy_dtype, to_float32
-from shardwright.system.errors import ShardwrightError
+from shardwright.checkpoints import merging, packed
+from shardwright.checkpoints.raw import (
+    join,
+    read_raw,
+    require_finite,
+    row_blocks,
+    stored_rows,
+    width_of,
+)
+from shardwright.checkpoints.stored import Computed, View
+from shardwright.formats.floats import Array, from_float32, to_float32
 
-_WORTH_A_SEEK = 8192  # bytes: shorter gaps between rows are cheaper to read than to skip
-_MOST_GAP_BYTES = 1 << 20  # in memory at a time
-
-
-def row_blocks(rows: range, width: int, values: int) -> Iterator[range]:
-    step = max(1, values // width)
-    return (rows[start : start + step] for start in range(0, len(rows), step))
-
-
-def width_of(view: View) -> int:
-    return (*view.shape, 1)[1]
+__all__ = ["equal", "read", "require_finite", "row_blocks", "stored_rows", "weights", "width_of"]
 
 
 def read(view: View, rows: range, columns: range | None = None) -> Array:
-    """A block as [rows, columns], in the stored dtype. A vector counts as one column."""
+    """A block as [rows, columns], in the view's dtype. A vector counts as one column."""
     whole = range(width_of(view))
     columns = whole if columns is None else columns
     if view.norm_head:
-        block = to_float32(_read_picked(view, rows, whole))
+        block = to_float32(_read(view, rows, whole))
         lengths = np.sqrt(np.square(block, dtype=np.float64).sum(axis=1, keepdims=True))
         unit: Array = block / np.maximum(lengths, 1e-12).astype(np.float32)
         return unit[:, columns.start : columns.stop]
-    return _read_picked(view, rows, columns)
+    return _read(view, rows, columns)
 
 
-def stored_rows(view: View, rows: range) -> Array:
-    """For each of these rows of the view, its number in the stored tensor."""
-    numbers = np.arange(rows.start, rows.stop)
-    if view.rows is None:
-        return numbers
-    indices = np.unravel_index(numbers, view.rows.shape)
-    picked: Array = view.rows.start + np.dot(view.rows.strides, indices)
-    return picked
-
-
-def require_finite(block: Array, view: View) -> Array:
-    if not is_finite(block):
-        raise ShardwrightError(f"{view.name} holds NaN or infinity. The checkpoint is damaged.")
-    return block
+def weights(view: View, rows: range) -> Array:
+    """Whole rows in float32, dequantized if they are stored with scales."""
+    if view.scales:
+        return packed.dequantized(view, rows, range(view.shape[1]))
+    return to_float32(require_finite(read(view, rows), view))
 
 
 def equal(first: View, second: View) -> bool:
@@ -60,80 +43,23 @@ def equal(first: View, second: View) -> bool:
     )
 
 
-def _read_picked(view: View, rows: range, columns: range) -> Array:
-    if view.rows is None:
-        return _read_joined(view, rows, columns)
-    numbers, blocks = stored_rows(view, rows), []
-    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 2) + 1):
-        first = int(run.min())
-        block = _read_joined(view, range(first, int(run.max()) + 1), columns)
-        blocks.append(block if np.all(np.diff(run) == 1) else block[run - first])
-    return _join(blocks, axis=0)
+def _read(view: View, rows: range, columns: range) -> Array:
+    if not view.computed:
+        return read_raw(view, rows, columns)
+    each, blocks = view.computed[0].base.shape[0], []
+    for start in range(rows.start // each * each, rows.stop, each):
+        own = range(max(rows.start - start, 0), min(rows.stop - start, each))
+        blocks.append(_compute(view.computed[start // each], own, columns))
+    return join(blocks, axis=0)
 
 
-def _read_joined(view: View, rows: range, columns: range) -> Array:
-    wanted, blocks, edges = [rows, columns], [], view.edges
-    along = wanted[view.axis]
-    for index in range(bisect_right(edges, along.start) - 1, bisect_left(edges, along.stop)):
-        piece, start, stop = view.pieces[index], edges[index], edges[index + 1]
-        wanted[view.axis] = range(max(along.start, start) - start, min(along.stop, stop) - start)
-        if wanted[view.axis]:
-            blocks.append((_read_packed if piece.packing else _read_stored)(piece, *wanted))
-    return _join(blocks, view.axis)
+def _compute(member: Computed, rows: range, columns: range) -> Array:
+    def base(rows: range, columns: range) -> Array:
+        if member.base.scales:
+            return packed.dequantized(member.base, rows, columns)
+        return require_finite(read_raw(member.base, rows, columns), member.base)
 
-
-def _read_packed(stored: Stored, rows: range, columns: range) -> Array:
-    """Signed values, as int8."""
-    packing, wanted = stored.packing, [rows, columns]
-    assert packing
-    count = stored.extent[packing.axis] // stored.shape[packing.axis]
-    along = wanted[packing.axis]
-    wanted[packing.axis] = range(along.start // count, math.ceil(along.stop / count))
-    words = _read_stored(replace(stored, packing=None), *wanted)
-    if packing.less_one:
-        ones = 0x11111111 if packing.bits == 4 else 0x01010101
-        words = words.view(np.uint32) + np.uint32(ones)
-    values = words.view(np.uint8).reshape(*words.shape, -1)
-    if packing.bits == 4:
-        spread = values.astype(np.uint16)
-        spread |= spread << 4
-        values = spread.view(np.uint8)
-    if packing.interleaved:
-        values = values.reshape(*words.shape, 2, -1).swapaxes(2, 3).reshape(values.shape)
-    values = values & np.uint8((1 << packing.bits) - 1)
-    values -= np.uint8(1 << packing.bits - 1)
-    signed, start = values.view(np.int8), along.start % count
-    if packing.axis == 1:
-        return signed.reshape(len(rows), -1)[:, start : start + len(along)]
-    return signed.swapaxes(1, 2).reshape(-1, len(columns))[start : start + len(along)]
-
-
-def _read_stored(stored: Stored, rows: range, columns: range) -> Array:
-    row_stride, column_stride = (*stored.strides, 1)[:2]
-    if column_stride > row_stride and len(stored.shape) == 2:
-        return np.ascontiguousarray(_read_stored(stored.transposed(), columns, rows).T)
-    dtype = numpy_dtype(stored.dtype)
-    size = dtype.itemsize
-    start = stored.offset + (rows.start * row_stride + columns.start * column_stride) * size
-    pitch, used = row_stride * size, ((len(columns) - 1) * column_stride + 1) * size
-    if 0 < pitch - used < _WORTH_A_SEEK and len(rows) > (most := _MOST_GAP_BYTES // (pitch - used)):
-        return _join([_read_stored(stored, part, columns) for part in row_blocks(rows, 1, most)], 0)
-    with stored.file.open("rb", buffering=0) as file:
-        if pitch - used < _WORTH_A_SEEK:
-            data = np.empty((len(rows) - 1) * pitch + used, np.uint8)
-            count = os.preadv(file.fileno(), [data.data], start)
-        else:
-            data = np.empty((len(rows), used), np.uint8)
-            lines = (data[n].data for n in range(len(rows)))
-            count = sum(
-                os.preadv(file.fileno(), [line], start + n * pitch) for n, line in enumerate(lines)
-            )
-            pitch = used
-    if count < data.size:
-        raise ShardwrightError(f"{stored.file} is shorter than its header says.")
-    shape, strides = (len(rows), len(columns)), (pitch, column_stride * size)
-    return np.ascontiguousarray(np.ndarray(shape, dtype, data, strides=strides))
-
-
-def _join(blocks: list[Array], axis: int) -> Array:
-    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis)
+    if member.update:
+        return merging.merged(base, member.update, rows, columns, member.dtype)
+    block = base(rows, columns)
+    return from_float32(block if block.dtype == np.float32 else to_float32(block), member.dtype)

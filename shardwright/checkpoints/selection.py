@@ -9,7 +9,7 @@ from typing import Literal
 
 from shardwright.checkpoints.names import bare_name
 from shardwright.checkpoints.stored import unreadable
-from shardwright.models.config import load_config
+from shardwright.models.config import MODELOPT_CONFIG, load_config
 from shardwright.models.families.keys import Config
 from shardwright.models.families.registry import CONFIG, PARAMS, family_of
 from shardwright.system import files
@@ -17,11 +17,17 @@ from shardwright.system.errors import ShardwrightError
 
 Format = Literal["safetensors", "bin", "meta"]
 
-_ADAPTER = "adapter_config.json"
-_ADAPTER_FILES = (_ADAPTER, "adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SINGLE: dict[Format, str] = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
 
-DESCRIPTIONS = (CONFIG, PARAMS, _ADAPTER, *(f"{name}.index.json" for name in _SINGLE.values()))
+DESCRIPTIONS = (
+    CONFIG,
+    PARAMS,
+    MODELOPT_CONFIG,
+    ADAPTER_CONFIG,
+    *(f"{name}.index.json" for name in _SINGLE.values()),
+)
 """The small files that the choice reads."""
 
 
@@ -41,27 +47,29 @@ class _Index:
     weight_map: dict[str, str]
 
 
-def config_name(names: Collection[str], folder: Path, source: str) -> str:
+def is_adapter(names: Collection[str]) -> bool:
+    """Some trainers save the base's config.json beside an adapter, so the weights decide."""
+    weights = r"(model|pytorch_model|consolidated)[^/]*\.(safetensors|bin|pth)"
+    return ADAPTER_CONFIG in names and not any(re.fullmatch(weights, name) for name in names)
+
+
+def config_name(names: Collection[str], source: str) -> str:
+    if is_adapter(names):
+        raise ShardwrightError(f"{source} is an adapter itself, so it cannot be an adapter's base.")
     if CONFIG in names or PARAMS in names:
-        if adapter := next((name for name in _ADAPTER_FILES if name in names), None):
+        if adapter := next((n for n in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if n in names), None):
             raise ShardwrightError(
                 f"{source} holds a LoRA adapter ({adapter}) beside a model, and building the model "
-                "would drop it. Merge the adapter (peft's merge_and_unload) and build from the "
-                "result. If it is merged already, build from a folder without its files."
+                "would drop it. Move the adapter's files to a folder of their own. Unless it is "
+                "merged already, give that folder as model.adapter."
             )
         return CONFIG if CONFIG in names else PARAMS
-    if _ADAPTER in names:
-        base = files.read_json(folder / _ADAPTER, dict).get("base_model_name_or_path")
-        raise ShardwrightError(
-            f"{source} is a LoRA adapter for {base}, not a model. Merge it into that model "
-            "(peft's merge_and_unload), save the result and build from there."
-        )
     raise ShardwrightError(f"{source} is not a checkpoint: it has no {CONFIG} and no {PARAMS}.")
 
 
 def select(names: Collection[str], folder: Path, source: str) -> Selection:
     """`names` lists what the source offers. Of those, DESCRIPTIONS must be in `folder`."""
-    config_name(names, folder, source)
+    config_name(names, source)
     if CONFIG in names:
         for kind, single in _SINGLE.items():
             index = folder / f"{single}.index.json"

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import get_args
 
-from shardwright.formats.dtypes import ITEM_BYTES
+from shardwright.formats.dtypes import ITEM_BYTES, Dtype
+from shardwright.formats.weights import WeightFormat
 from shardwright.models.origins import Rows
 from shardwright.system.errors import ShardwrightError
 
@@ -23,6 +25,14 @@ class Packing:
     """One was subtracted from each value by subtracting from the whole word, so a 0 borrows."""
 
 
+@dataclass(frozen=True)
+class Repeat:
+    """Each stored row stands for so many, as a block's scales do, up to `rows` in all."""
+
+    times: int
+    rows: int
+
+
 @dataclass(frozen=True, slots=True)
 class Stored:
     file: Path
@@ -34,6 +44,7 @@ class Stored:
     """In elements."""
     packing: Packing | None = None
     """With it, the dtype, shape and strides are those of the words."""
+    repeat: Repeat | None = None
 
     @classmethod
     def packed(cls, file: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> "Stored":
@@ -43,10 +54,17 @@ class Stored:
     @property
     def extent(self) -> tuple[int, ...]:
         """The shape in values."""
+        if self.repeat:
+            return (self.repeat.rows, *self.shape[1:])
         if (packing := self.packing) is None:
             return self.shape
         count = 8 * ITEM_BYTES.get(self.dtype, 1) // packing.bits
         return tuple(n * count if axis == packing.axis else n for axis, n in enumerate(self.shape))
+
+    @property
+    def holds_pairs(self) -> bool:
+        """Two columns to a byte, as in an engine."""
+        return self.packing is not None and self.dtype == "uint8"
 
     def select(self, axis: int, index: int) -> "Stored":
         """The tensor of one axis less that lies at `index` along `axis`."""
@@ -59,6 +77,28 @@ class Stored:
 
     def transposed(self) -> "Stored":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What an adapter adds to a matrix: scale * B A. To a bias it adds scale * B."""
+
+    a: "View | None"
+    """[rank, columns]"""
+    b: "View"
+    """[rows, rank]"""
+    scale: float
+    lengths: "View | None" = None
+    """[rows]: DoRA's magnitudes, to which the rows of the sum are scaled."""
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Floats that are made as they are read: a view's weights, dequantized, with any update."""
+
+    base: "View"
+    dtype: Dtype
+    update: LowRank | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +116,25 @@ class View:
     scales: "View | None" = None
     """[rows, groups] for a quantized matrix, whose weights are (value - zero) * scale."""
     zeros: "View | None" = None
+    format: WeightFormat | None = None
+    global_scales: "View | None" = None
+    """[rows, 1]"""
+    reciprocal: bool = False
+    """These global scales divide."""
+    group_index: "View | None" = None
+    """[columns]: the group of each, if groups are not runs of columns."""
+    computed: tuple[Computed, ...] = ()
+    """In place of pieces. Each gives equally many rows, as the experts of a layer do."""
+
+    def as_floats(self, dtype: Dtype, update: LowRank | None = None) -> "View":
+        member = Computed(replace(self, norm_head=False), dtype, update)
+        return View(self.name, (), norm_head=self.norm_head, computed=(member,))
+
+    def with_rows(self, rows: Rows | None) -> "View":
+        """Only these rows, of the values and of all that goes with each row."""
+        parts = (self.scales, self.zeros, self.global_scales)
+        scales, zeros, global_scales = (part and replace(part, rows=rows) for part in parts)
+        return replace(self, rows=rows, scales=scales, zeros=zeros, global_scales=global_scales)
 
     @cached_property
     def edges(self) -> list[int]:
@@ -91,12 +150,20 @@ class View:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.computed:
+            rows, *columns = self.computed[0].base.shape
+            return (rows * len(self.computed), *columns)
         stored = self.stored_shape
         return (math.prod(self.rows.shape), *stored[1:]) if self.rows else stored
 
     @property
     def dtype(self) -> str:
-        return self.pieces[0].dtype
+        return self.computed[0].dtype if self.computed else self.pieces[0].dtype
+
+    @property
+    def is_float(self) -> bool:
+        """In one of the dtypes that a model computes in."""
+        return self.dtype in get_args(Dtype)
 
 
 def unreadable(path: Path, cause: str) -> ShardwrightError:

@@ -1,6 +1,6 @@
 """Which of a checkpoint's files make up its tokenizer and its generation defaults."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -25,6 +25,17 @@ def wanted(names: Collection[str]) -> tuple[str, ...]:
     return tuple(
         name for pattern in patterns for name in sorted(names) if fnmatchcase(name, pattern)
     )
+
+
+def overlay(folder: Path, base: Mapping[str, Path], adapter: Mapping[str, Path]) -> tuple[str, ...]:
+    """Link the files into `folder`. An adapter with a vocabulary replaces the whole tokenizer."""
+    if adapter.keys() & {*VOCABULARY_FILES, "tokenizer.json"}:
+        base = {name: path for name, path in base.items() if name == "generation_config.json"}
+    chosen = {**base, **adapter}
+    for name, path in chosen.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).symlink_to(path)
+    return wanted(chosen)
 
 
 def check_downloaded(folder: Path, names: Collection[str]) -> None:

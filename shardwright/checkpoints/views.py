@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import get_args
 
 from shardwright.checkpoints.quantized import QuantizedMatrices
 from shardwright.checkpoints.stored import View
-from shardwright.formats.dtypes import Dtype
 from shardwright.models.origins import Origin, Rows
 from shardwright.models.tensors import TensorSpec
 from shardwright.system.errors import ShardwrightError
@@ -25,7 +23,7 @@ class Finder:
         """The first that the checkpoint has. With none, errors speak of the published one."""
         for origin in origins:
             first = origin.of_expert(0)
-            if first.name("weight") in self._stored or self._quantized.has(first.module):
+            if (name := first.name("weight")) in self._stored or self._quantized.has(name):
                 return origin
         return origins[0]
 
@@ -40,14 +38,16 @@ class Finder:
         return [self._picked(view, tensor, origin) for view in found]
 
     def _view(self, tensor: TensorSpec, origin: Origin) -> View:
-        if len(tensor.shape) == 2 and self._quantized.has(origin.module):
-            return self._quantized.view(origin.module)
+        if len(tensor.shape) == 2 and self._quantized.has(name := origin.name("weight")):
+            return self._quantized.view(name)
         view = self._float_view(origin.name(tensor.kind))
         if origin.depthwise and len(view.shape) == 3 and view.shape[1] == 1:
             return replace(view, pieces=tuple(p.select(axis=1, index=0) for p in view.pieces))
         return _transposed(view) if origin.transposed else view
 
     def _unstacked(self, tensor: TensorSpec, origin: Origin) -> list[View]:
+        if len(tensor.shape) == 2 and self._quantized.has(name := origin.name("weight")):
+            return self._quantized.stacked_views(name, tensor.experts, origin.transposed)
         stack = self._float_view(origin.name(tensor.kind))
         if stack.shape[:1] != (tensor.experts,) or len(stack.shape) != len(tensor.shape) + 1:
             raise ShardwrightError(
@@ -73,8 +73,7 @@ class Finder:
             )
         if rows is None and not origin.norm_head:
             return view
-        scales, zeros = (part and replace(part, rows=rows) for part in (view.scales, view.zeros))
-        return replace(view, rows=rows, norm_head=origin.norm_head, scales=scales, zeros=zeros)
+        return replace(view.with_rows(rows), norm_head=origin.norm_head)
 
     def _float_view(self, name: str) -> View:
         if name not in self._stored:
@@ -85,7 +84,7 @@ class Finder:
                 remedy = f"It has {prefixed}: save it without the prefix {prefix}"
             raise ShardwrightError(f"The checkpoint lacks {name}. {remedy}")
         view = self._stored[name]
-        if view.dtype not in get_args(Dtype):
+        if not view.is_float:
             raise ShardwrightError(
                 f"{name} is stored as {view.dtype}, with no scales in a form that is read here. "
                 "If it is quantized, use the float checkpoint that it was made from."
@@ -98,6 +97,10 @@ def joined(members: Sequence[View]) -> View:
     first, count = members[0], len(members)
     if count == 1:
         return first
+    name = first.name.replace("experts.0.", "experts.*.")
+    if computed := next((view.computed[0] for view in members if view.computed), None):
+        floats = (view if view.computed else view.as_floats(computed.dtype) for view in members)
+        return View(name, (), computed=tuple(view.computed[0] for view in floats))
     for view in members:
         if _form(view) != _form(first):
             raise ShardwrightError(
@@ -111,16 +114,28 @@ def joined(members: Sequence[View]) -> View:
         strides=(first.rows.total, *first.rows.strides),
     )
     return View(
-        name=first.name.replace("experts.0.", "experts.*."),
+        name=name,
         pieces=tuple(piece for view in members for piece in view.pieces),
         rows=rows,
         scales=first.scales and joined([view.scales for view in members if view.scales]),
         zeros=first.zeros and joined([view.zeros for view in members if view.zeros]),
+        format=first.format,
+        global_scales=first.global_scales
+        and joined([view.global_scales for view in members if view.global_scales]),
+        reciprocal=first.reciprocal,
     )
 
 
+def differ(first: View, second: View) -> bool:
+    if first.pieces == second.pieces:
+        return False
+    from shardwright.checkpoints.reading import equal  # it needs numpy
+
+    return not equal(first, second)
+
+
 def _form(view: View) -> tuple[str, bool, bool]:
-    return view.dtype, view.scales is None, view.zeros is None
+    return view.dtype, view.scales is None, view.reciprocal
 
 
 def _transposed(view: View) -> View:

@@ -36,6 +36,7 @@ class Model:
     tokenizer: TokenizerSpec
     scheme: Scheme | None
     """For a source that is already quantized."""
+    has_adapter: bool = False
 
 
 def model(inputs: Inputs) -> Model:

@@ -17,6 +17,7 @@ from shardwright.system import hardware
 
 PATH_KEYS = (
     "model.source",
+    "model.adapter",
     "quantize.calibration",
     "validate.text",
     "launcher.hostfile",
@@ -65,6 +66,7 @@ class ModelSection(Section, frozen=True):
 
     source: Annotated[str, _text("a Hub id or a folder")] | None
     revision: Annotated[str, _text("a branch, a tag or a commit, in quotes if all digits")] | None
+    adapter: Annotated[str, _text("a PEFT adapter to merge: a Hub id or a folder")] | None
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"], _about("the type of the float weights")
     ]
@@ -84,7 +86,18 @@ class QuantizeSection(Section, frozen=True):
     """How the weights are quantized."""
 
     method: Annotated[
-        Literal["none", "int8", "int4", "fp8", "gptq", "awq", "smoothquant"],
+        Literal[
+            "none",
+            "int8",
+            "int4",
+            "fp8",
+            "gptq",
+            "awq",
+            "smoothquant",
+            "fp8-block",
+            "nvfp4",
+            "mxfp4",
+        ],
         _about("the quantization method"),
     ]
     group_size: Annotated[int, _count(2, 65536, "the columns that share a scale")] | None

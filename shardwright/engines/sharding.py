@@ -7,7 +7,6 @@ import numpy as np
 
 from shardwright.checkpoints import reading, safetensors
 from shardwright.checkpoints.stored import View
-from shardwright.formats.dequantize import pack
 from shardwright.formats.floats import Array, from_float32, is_finite, numpy_dtype, to_float32
 from shardwright.models.shards import Shard
 from shardwright.models.tensors import Slice
@@ -31,6 +30,9 @@ def stream(
     shard: Shard, source: QuantizedCheckpoint, block_values: int, advance: Advance
 ) -> safetensors.Stream:
     def blocks() -> Iterator[Array]:
+        if shard.holds == "input_order":  # the slices share it
+            yield source.input_order(shard.slices[0].tensor, shard.slices[0].columns)
+            return
         for piece in shard.slices:
             for run in piece.runs():
                 for block in _run_blocks(shard, piece, run, source, block_values):
@@ -46,15 +48,15 @@ def _run_blocks(
     tensor, columns, view = piece.tensor, piece.columns, source.view(piece.tensor)
     real = range(run.start, min(run.stop, view.shape[0]))  # the rest is padding
     if shard.holds != "values":
-        read = source.scales if shard.holds == "scales" else source.zeros
-        width = view.shape[1] // (shard.format.group_size or len(columns))
+        read = {"scale": source.scales, "zero": source.zeros, "global_scale": source.global_scales}
+        width = max(1, view.shape[1] // (shard.format.group_size or len(columns)))
         for rows in reading.row_blocks(real, width, size // 8):
-            yield read(tensor, rows, columns)
+            yield read[shard.holds](tensor, rows, columns)
     elif shard.format.is_quantized:
-        if view.pieces[0].packing:  # they are small, and GPTQ and AWQ store them column by column
+        if not view.is_float:  # nothing is computed, and GPTQ and AWQ store column by column
             size *= 4
         for rows in reading.row_blocks(real, len(columns), size):
-            yield pack(shard.format, source.values(tensor, rows, columns))
+            yield source.values(tensor, rows, columns)
     else:
         for rows in reading.row_blocks(real, len(columns), size):
             yield cast(reading.read(view, rows, columns), view, shard.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from shardwright.checkpoints import reading
 from shardwright.checkpoints.convert import Checkpoint
 from shardwright.checkpoints.stored import View
+from shardwright.exporting import compressed_tensors
 from shardwright.formats.floats import Array
 from shardwright.formats.weights import WeightFormat
 from shardwright.models.families.keys import Config
@@ -136,37 +137,9 @@ def float_modules(checkpoint: Checkpoint, scheme: Scheme) -> list[str]:
 
 
 def _quantization_config(checkpoint: Checkpoint, scheme: Scheme) -> Config:
-    (format,) = scheme.distinct_formats
-    floats = float_modules(checkpoint, scheme)
-    group = _config_group(format)
-    # vLLM's head is no `Linear`, so it is quantized only if it is named.
-    if scheme.quantizes_head:
-        group["targets"].append("lm_head")
-    else:
-        floats.append("lm_head")
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": group["format"],
-        "config_groups": {"group_0": group},
-        "ignore": floats,
-    }
-
-
-def _config_group(format: WeightFormat) -> Config:
-    numbers = {
-        "num_bits": format.bits,
-        "type": "float" if format.element == "fp8" else "int",
-        "symmetric": not format.zero_point,
-    }
-    grouping = {
-        "strategy": "group" if format.group_size else "channel",
-        "group_size": format.group_size,
-    }
-    per_token = numbers | {"strategy": "token", "dynamic": True}
-    return {
-        "targets": ["Linear"],
-        "weights": numbers | grouping | {"dynamic": False},
-        "input_activations": per_token if format.activations else None,
-        "format": f"{numbers['type']}-quantized" if format.activations else "pack-quantized",
-    }
+    modules: dict[WeightFormat, dict[str, int]] = {}
+    for entry in chain.from_iterable(entries(checkpoint, scheme).values()):
+        tensor = entry.shards[0].slices[0].tensor
+        if format := scheme.format_of(tensor):
+            modules.setdefault(format, {})[entry.module] = tensor.shape[1]
+    return compressed_tensors.quantization_config(modules, float_modules(checkpoint, scheme))

@@ -1,5 +1,6 @@
 """What compressed-tensors cannot express, known from the config alone."""
 
+from shardwright.exporting.compressed_tensors import is_packed_in_words
 from shardwright.models.families.registry import family_of
 from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
@@ -16,7 +17,12 @@ def check(spec: ModelSpec, scheme: Scheme) -> None:
         )
     for tensor in spec.tensors():
         format = scheme.format_of(tensor)
-        if format is None or format.activations:  # only weight-only formats are packed
+        if format and format.act_order:
+            raise ShardwrightError(
+                "compressed-tensors no longer reads groups in activation order (desc_act). Build "
+                f"an engine, or convert them with quantize={format.name}, which rounds again."
+            )
+        if format is None or not is_packed_in_words(format):
             continue
         (rows, columns), in_a_word = tensor.member_shape, 32 // format.bits
         if columns % in_a_word or (format.zero_point and rows % in_a_word):

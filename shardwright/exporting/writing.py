@@ -10,10 +10,9 @@ import numpy as np
 from shardwright.checkpoints import reading, safetensors
 from shardwright.checkpoints.safetensors import Stream
 from shardwright.engines import sharding
+from shardwright.exporting import compressed_tensors
 from shardwright.exporting.layout import ExportedTensor, is_rearranged, published_rows
-from shardwright.formats.dequantize import pack
-from shardwright.formats.floats import Array, numpy_dtype, to_float32
-from shardwright.formats.weights import WeightFormat
+from shardwright.formats.floats import Array, numpy_dtype
 from shardwright.models.tensors import Slice
 from shardwright.quantization.quantized import QuantizedCheckpoint
 from shardwright.system.progress import Advance
@@ -35,8 +34,10 @@ def write_part(
             streams.append(replace(ours[0], shape=(channels, 1, taps)))
         elif is_rearranged(entry.origins[0]):
             streams.append(_rearranged(entry, source, block_values, advance))
+        elif format := source.scheme.format_of(entry.shards[0].slices[0].tensor):
+            streams += compressed_tensors.streams(ours, format)
         else:
-            streams += _compressed(ours, entry.shards[0].format) if len(ours) > 1 else ours
+            streams += ours
     safetensors.write(path, streams)
     return [stream.name for stream in streams]
 
@@ -77,30 +78,3 @@ def _rearranged(
         shape = (len(experts), *shape)
     blocks = chain.from_iterable(map(by_inputs if origin.transposed else by_outputs, experts))
     return Stream(shard.name, shard.dtype, shape, blocks)
-
-
-def _compressed(ours: list[Stream], format: WeightFormat) -> list[Stream]:
-    values, scales, *zeros = ours
-    name, (rows, width) = values.name, values.shape
-    streams = [replace(scales, name=f"{name}_scale")]
-    if format.activations:
-        return [*streams, values]
-    words = (_offset_binary(block, format) for block in values.blocks)
-    shape = np.array([rows, width * format.values_per_item], np.int64)
-    streams.append(Stream(f"{name}_packed", "int32", (rows, width // 4), words))
-    streams.append(Stream(f"{name}_shape", "int64", (2,), [shape]))
-    for zero in zeros:
-        size = (rows // (32 // format.bits), zero.shape[1])
-        streams.append(Stream(f"{name}_zero_point", "int32", size, _zero_words(zero, format)))
-    return streams
-
-
-def _offset_binary(packed: Array, format: WeightFormat) -> Array:
-    """compressed-tensors adds half the range to each value, as our int4 already does."""
-    return packed.view(np.uint8) ^ 0x80 if format.element == "int8" else packed
-
-
-def _zero_words(zeros: Stream, format: WeightFormat) -> Iterator[Array]:
-    """They are packed along the rows."""
-    by_group = np.concatenate([to_float32(block).astype(np.int8) for block in zeros.blocks]).T
-    yield _offset_binary(pack(format, np.ascontiguousarray(by_group)), format).view(np.int32).T

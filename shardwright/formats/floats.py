@@ -41,7 +41,11 @@ def from_float32(values: Array, dtype: str) -> Array:
         with np.errstate(over="ignore"):
             return values.astype(dtype, copy=False)
     bits = values.view(np.uint32)
-    rounded: Array = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    rounded: Array = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
     return rounded.astype(np.uint16)
 
 

@@ -1,7 +1,7 @@
 """How one matrix is stored."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, cast
 
 from shardwright.formats.dtypes import ITEM_BYTES, Dtype
@@ -16,6 +16,7 @@ _STORAGE = {
     "e4m3": "float8_e4m3fn",
     "e8m0": "uint8",
 }
+_PADDED_GROUP, _PADDED_WIDTH = 32, 128  # the GPU's fast kernels take multiples of these
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class WeightFormat:
     """Of the input and the output, if the scales have another."""
     block_rows: int = 1
     """The consecutive rows of the published matrix that share their scales."""
+    act_order: bool = False
+    """A group's columns are scattered (GPTQ's desc_act). A rank holds them sorted by group."""
 
     @property
     def is_quantized(self) -> bool:
@@ -82,16 +85,22 @@ class WeightFormat:
     def bits(self) -> int:
         return 8 * ITEM_BYTES[self.storage] // self.values_per_item
 
-    @property
-    def unpacked(self) -> "WeightFormat":
-        """The same with a byte for each weight, as a matrix is before it is packed."""
-        return replace(self, element="int8") if self.element == "int4" else self
-
     def group_within(self, columns: range) -> int:
         """The group size of a slice. Where it cuts a group, scales repeat at a common divisor."""
         if self.group_size is None:
             return len(columns)
         return math.gcd(self.group_size, columns.start, columns.stop)
+
+    def layout_of(self, columns: range, width: int) -> tuple[int, int]:
+        """The group size and the number of columns with which a rank holds a slice of a matrix."""
+        if not (self.act_order and self.group_size):
+            return self.group_within(columns), len(columns)
+        if len(columns) == width:
+            return self.group_size, width
+        # Each of the source's groups may leave one smaller group all but empty.
+        size = math.gcd(self.group_size, _PADDED_GROUP)
+        most = (len(columns) + self.num_groups(width) * (size - 1)) // size * size
+        return size, min(math.ceil(most / _PADDED_WIDTH) * _PADDED_WIDTH, width)
 
     def num_groups(self, columns: int) -> int:
         """The last may be partial."""

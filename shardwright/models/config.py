@@ -14,6 +14,9 @@ from shardwright.models.spec import ModelSpec
 from shardwright.system import files
 from shardwright.system.errors import ShardwrightError, suggestion
 
+MODELOPT_CONFIG = "hf_quant_config.json"
+"""Older releases of NVIDIA's Model Optimizer describe their quantization only in this file."""
+
 _MAX_CONFIG_BYTES = 4 << 20
 
 
@@ -42,7 +45,11 @@ class ModelConfig:
 
 
 def load_config(path: Path) -> Config:
-    return with_model_type(path.name, files.read_json(path, Config, _MAX_CONFIG_BYTES))
+    config = with_model_type(path.name, files.read_json(path, Config, _MAX_CONFIG_BYTES))
+    beside = path.with_name(MODELOPT_CONFIG)
+    if beside.is_file() and not config.get("quantization_config"):
+        config["quantization_config"] = files.read_json(beside, Config, _MAX_CONFIG_BYTES)
+    return config
 
 
 def read_model(

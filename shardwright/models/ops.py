@@ -72,6 +72,8 @@ class Weights(Generic[T]):
             format=self.formats[f"{module}.weight"],
             scale=self.tensors.get(f"{module}.scale"),
             zero=self.tensors.get(f"{module}.zero"),
+            global_scale=self.tensors.get(f"{module}.global_scale"),
+            input_order=self.tensors.get(f"{module}.input_order"),
             bias=self.tensors.get(f"{module}.bias"),
             norm=norm,
             activation=activation,

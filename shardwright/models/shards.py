@@ -13,6 +13,8 @@ from shardwright.models.scheme import Scheme
 from shardwright.models.tensors import EMBEDDING, HEAD, Slice, layer_part
 from shardwright.system.errors import ShardwrightError
 
+Holds = Literal["values", "scale", "zero", "global_scale", "input_order"]
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -24,7 +26,7 @@ class Shard:
     slices: tuple[Slice, ...]
     format: WeightFormat
     """Of the slices. Their groups may be smaller than the whole matrix's."""
-    holds: Literal["values", "scales", "zeros"] = "values"
+    holds: Holds = "values"
 
     @property
     def nbytes(self) -> int:
@@ -66,34 +68,34 @@ def fuse(slices: Iterable[Slice], dtype: Dtype, scheme: Scheme) -> list[Shard]:
 
 
 def stack(name: str, slices: Sequence[Slice], dtype: Dtype, scheme: Scheme) -> list[Shard]:
-    """One shard, or for a quantized matrix its values, its scales and any zero points."""
-    tensor, columns = slices[0].tensor, slices[0].columns
+    """One shard, or for a quantized matrix its values, its scales and what else its format has."""
+    tensor, columns, own = slices[0].tensor, slices[0].columns, tuple(slices)
     rows = sum(piece.num_rows for piece in slices)
     whole = scheme.format_of(tensor)
     if whole is None:
         if tensor.float32:
             dtype = "float32"
         shape = (rows,) if len(tensor.shape) == 1 else (rows, len(columns))
-        return [Shard(name, dtype, shape, tuple(slices), WeightFormat(dtype))]
+        return [Shard(name, dtype, shape, own, WeightFormat(dtype))]
 
-    group = whole.group_within(columns)
+    group, width = whole.layout_of(columns, tensor.shape[1])
     if group % whole.values_per_item:
         raise ShardwrightError(
-            f"{whole.element} packs two columns in a byte, but this layout cuts {tensor.name} "
+            f"{whole.name} packs two columns in a byte, but this layout cuts {tensor.name} "
             "at an odd column. Choose another parallel.tp or int8."
         )
-    format = replace(whole, group_size=None if group == len(columns) else group)
-    shape = (rows, len(columns) // format.values_per_item)
-    values = Shard(name, format.storage, shape, tuple(slices), format)
-    assert format.scale_dtype
+    format = replace(whole, group_size=None if group == width else group)
     module = name.removesuffix(".weight")
-    scales = replace(
-        values,
-        name=f"{module}.scale",
-        dtype=format.scale_dtype,
-        shape=(rows, len(columns) // group),
-        holds="scales",
-    )
-    if not format.zero_point:
-        return [values, scales]
-    return [values, scales, replace(scales, name=f"{module}.zero", holds="zeros")]
+    shards = [Shard(name, format.storage, (rows, width // format.values_per_item), own, format)]
+
+    def add(holds: Holds, dtype: str, shape: tuple[int, ...]) -> None:
+        shards.append(Shard(f"{module}.{holds}", dtype, shape, own, format, holds))
+
+    add("scale", format.scale_storage, (rows, width // group))
+    if format.zero_point:
+        add("zero", format.scale_storage, (rows, width // group))
+    if format.has_global_scale:
+        add("global_scale", "float32", (rows,))
+    if format.act_order:
+        add("input_order", "int32", (width,))
+    return shards

@@ -15,7 +15,7 @@ from shardwright.models.parallel import Parallel
 from shardwright.models.shards import rank_parts
 from shardwright.models.spec import ModelSpec
 from shardwright.planning import calibration, host, validation
-from shardwright.quantization.settings import Settings
+from shardwright.quantization.settings import METHODS, Settings
 from shardwright.runtime.load_options import MAX_LOGITS_TOKENS
 from shardwright.tokenization.spec import TOKENIZER_FILE
 
@@ -26,12 +26,13 @@ _TOKEN_FILE_BYTES = 75  # of a tokenizer's files for each token, as for SmolLM2
 def host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
     ranks, window = blueprint.parallel.ranks, recipe.validate.window
     resident = validation.engine_fits(blueprint, device, budget, window)
+    merges = recipe.model.adapter is not None
     needs = {
         "download": host.download(_is_from_hub(recipe)),
         "convert": host.convert(blueprint.spec.vocab, _has_tokenizer(recipe)),
         "quantize": _quantize_need(_settings(recipe), blueprint.spec, device, budget),
-        "shard": host.streaming(blueprint.scheme, ranks, budget),
-        "export": host.streaming(blueprint.scheme, 1, budget),
+        "shard": host.streaming(blueprint.scheme, ranks, budget, merges=merges),
+        "export": host.streaming(blueprint.scheme, 1, budget, merges=merges),
         "build": host.build(ranks, backend_of(blueprint), recipe.target_gpu_is_here()),
         "validate": validation.validating(blueprint, device, window, resident),
     }
@@ -101,7 +102,10 @@ def _quantize_disk(settings: Settings, blueprint: Blueprint, device: str, budget
     for tensor in spec.tensors():
         calibrated = settings.calibrates and tensor.layer is not None
         if format := blueprint.scheme.format_of(tensor):
-            sizes.append(tensor.shape[0] * format.num_groups(tensor.shape[1]) * item)
+            if format.element != METHODS[settings.method].element:  # it stays the source's
+                continue
+            row = format.num_groups(tensor.shape[1]) * ITEM_BYTES[format.scale_storage]
+            sizes.append(tensor.shape[0] * (row + 4 if format.has_global_scale else row))
             if calibrated:
                 sizes.append(tensor.size * format.bits // 8)
         elif calibrated and tensor.fused == ROUTER:

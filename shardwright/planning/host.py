@@ -77,15 +77,20 @@ def scanning(budget: int, cores: int | None = None) -> Streaming:
     return _pace(9, 1, (min(cores or resources.cores(), _MOST_THREADS), 1 << 20), budget)
 
 
-def streaming(scheme: Scheme, ranks: int, budget: int, cores: int | None = None) -> Streaming:
-    """How the ranks write their slices: the fastest way within the budget, or else the smallest."""
+def streaming(
+    scheme: Scheme, ranks: int, budget: int, cores: int | None = None, merges: bool = False
+) -> Streaming:
+    """How the ranks write their slices: the fastest way within the budget, or else the smallest.
+
+    A rank that `merges` an adapter reads its A for each block, so that wants large blocks.
+    """
     cores = cores or resources.cores()
     for processes in range(min(ranks, cores), 0, -1):
         # Two threads a core: one computes while the other waits for the disk. A block should fit
         # the processor's cache, but many threads need larger ones, or they queue for Python's lock.
         threads = min(2 * (cores // processes), _MOST_THREADS)
-        fastest = threads, 1 << 18 if threads <= 4 else 1 << 20
-        choice = _pace(19 if scheme.formats else 8, processes, fastest, budget)
+        fastest = threads, 1 << 18 if threads <= 4 and not merges else 1 << 20
+        choice = _pace(19 if scheme.formats else 12 if merges else 8, processes, fastest, budget)
         if choice.process_bytes * processes <= budget:
             break
     return choice

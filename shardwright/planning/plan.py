@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from shardwright.backends.registry import BACKENDS, backend_of
-from shardwright.checkpoints import quantized, source
+from shardwright.checkpoints import source
+from shardwright.checkpoints.adapter_config import read_lora_config
+from shardwright.checkpoints.quantized_scheme import described_scheme
 from shardwright.engines.manifest import Blueprint, settle_limits
 from shardwright.engines.recipe import Recipe
 from shardwright.kernels import registry as kernels
@@ -77,14 +79,20 @@ def host_budget(recipe: Recipe) -> int:
 def source_model(recipe: Recipe) -> SourceModel:
     """From the source's config file. The `model.config` of a recipe saves fetching one."""
     model = recipe.model
-    config = model.config or {}
+    config, adapter = model.config or {}, None
     if model.source and (not config or source.is_folder(model.source)):
-        config = load_config(source.fetch_config(model.source, model.revision))
+        path, adapter = source.fetch_configs(model.source, model.revision)
+        config = load_config(path)
+    if model.adapter:
+        if adapter:
+            raise source.two_adapters()
+        adapter = source.fetch_adapter_config(model.adapter)
+    adapted = read_lora_config(adapter).targets if adapter else []
     corrections = Corrections(
         model.dtype, model.rope_theta, model.rope_scaling, model.vocab_size, model.overrides
     )
     found = read_model(config, corrections)
-    return SourceModel(found.spec, quantized.described_scheme(found), found.notes)
+    return SourceModel(found.spec, described_scheme(found, adapted), found.notes)
 
 
 def blueprint_of(recipe: Recipe, model: SourceModel) -> Blueprint:

@@ -1,11 +1,14 @@
 """From a recipe's `quantize` group to the format of each matrix."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Literal
 
+from shardwright.formats import weights
+from shardwright.formats.dtypes import Dtype
 from shardwright.formats.weights import Element, WeightFormat
 from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
@@ -25,6 +28,8 @@ class Method:
     """The default group is the largest divisor of this that fits. None is a whole row."""
     solver: Literal["rtn", "smooth", "search", "gptq"] = "rtn"
     """Round-to-nearest; the same after smoothing; a search of scales; or GPTQ's error feedback."""
+    fixed: Callable[[Dtype], WeightFormat] | None = None
+    """A published format, whose groups are no choice. Without text it is rounded to nearest."""
 
 
 METHODS = {
@@ -34,6 +39,9 @@ METHODS = {
     "smoothquant": Method("int8", activations="int8", solver="smooth"),
     "awq": Method("int4", max_group_size=128, solver="search"),
     "gptq": Method("int4", max_group_size=128, solver="gptq"),
+    "fp8-block": Method("fp8", fixed=partial(weights.fp8, block=(128, 128))),
+    "nvfp4": Method("fp4", solver="gptq", fixed=weights.nvfp4),
+    "mxfp4": Method("fp4", solver="gptq", fixed=weights.mxfp4),
 }
 
 
@@ -50,7 +58,9 @@ class Settings:
 
     @property
     def calibrates(self) -> bool:
-        return self.method != "none" and METHODS[self.method].solver != "rtn"
+        if self.method == "none" or (method := METHODS[self.method]).solver == "rtn":
+            return False
+        return method.fixed is None or self.calibration is not None
 
     @property
     def uses_hessians(self) -> bool:
@@ -74,11 +84,6 @@ def choose_scheme(spec: ModelSpec, settings: Settings, source: Scheme | None = N
     """
     if settings.method == "none":
         return source or Scheme()
-    if source:
-        raise ShardwrightError(
-            f"This checkpoint is already quantized ({source.method}), and rounding it "
-            "again would lose more. Leave `quantize` at none, which keeps its values and scales."
-        )
     if settings.calibrates and settings.calibration is None:
         raise ShardwrightError(
             f"quantize={settings.method} needs text like that which the model will see. For "
@@ -89,13 +94,48 @@ def choose_scheme(spec: ModelSpec, settings: Settings, source: Scheme | None = N
     matrices = _not_ignored([t for t in tensors if t.is_layer_matrix], settings.ignore)
     if settings.head:
         matrices += [tensor for tensor in tensors if tensor.role == "head"]
-    format = WeightFormat(
-        method.element,
-        group_size=None if method.activations else _group_size(matrices, method, settings),
-        scale_dtype=spec.dtype,
-        activations=method.activations,
-    )
-    return Scheme(settings.method, {tensor.stored_name: format for tensor in matrices})
+    stored = source.formats if source else {}
+    matrices = [t for t in matrices if not _stays(stored.get(t.stored_name), method, settings)]
+    if source and not matrices:
+        return source
+    format = _format(matrices, method, settings, spec.dtype)
+    return Scheme(settings.method, stored | {tensor.stored_name: format for tensor in matrices})
+
+
+def rounded_part(scheme: Scheme, source: Scheme | None) -> Scheme:
+    """The matrices that the quantize stage rounds. The others are as the source has them."""
+    stored = source.formats if source else {}
+    formats = {name: one for name, one in scheme.formats.items() if stored.get(name) != one}
+    return Scheme(scheme.method, formats)
+
+
+def _stays(stored: WeightFormat | None, method: Method, settings: Settings) -> bool:
+    """Rounding again would only lose more, if a matrix has fewer bits or the format already."""
+    if stored is None:
+        return False
+    plain = WeightFormat(method.element, activations=method.activations)
+    wanted = method.fixed(stored.compute_dtype) if method.fixed else plain
+    takes_groups = not (method.fixed or method.activations)
+    regrouped = takes_groups and settings.group_size not in (None, stored.group_size)
+    same = (stored.name, stored.activations) == (wanted.name, wanted.activations)
+    return stored.bits < wanted.bits or (same and not regrouped and not stored.act_order)
+
+
+def _format(
+    matrices: Sequence[TensorSpec], method: Method, settings: Settings, dtype: Dtype
+) -> WeightFormat:
+    if method.fixed is None:
+        size = None if method.activations else _group_size(matrices, method, settings)
+        return WeightFormat(method.element, size, dtype, activations=method.activations)
+    format = method.fixed(dtype)
+    for tensor in matrices:
+        if format.element == "fp4" and tensor.shape[1] % (format.group_size or 1):
+            raise ShardwrightError(
+                f"{format.name} has groups of {format.group_size}, which do not divide the "
+                f"{tensor.shape[1]} columns of {tensor.name}. Use int4, or leave it out with "
+                f"quantize.ignore='[\"*.{tensor.module}\"]'."
+            )
+    return format
 
 
 def _group_size(matrices: Sequence[TensorSpec], method: Method, settings: Settings) -> int | None:

@@ -20,6 +20,7 @@ class TensorRTBackend(Backend):
     library_bytes = 210_000_000
 
     def target(self, gpu: Gpu | None, device: Device, dtype: str, scheme: Scheme) -> Target:
+        support.check_formats(scheme)
         return library.choose(gpu, device, dtype, scheme)
 
     def check(self, blueprint: Blueprint) -> None:

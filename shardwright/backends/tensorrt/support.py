@@ -48,5 +48,19 @@ def left_to_torch(spec: ModelSpec) -> list[str]:
     )
 
 
+def check_formats(scheme: Scheme) -> None:
+    """The graphs have no form for these."""
+    for format in scheme.distinct_formats:
+        if format.act_order or format.dtype or format.name == "fp8-block":
+            name = f"{format.name} in activation order" if format.act_order else format.name
+            if name == "fp8":
+                name = "fp8 with float32 scales"
+            remedy = {4: "int4", 8: "int8"}[format.bits]
+            raise ShardwrightError(
+                f"backend=tensorrt does not run {name}. Use backend=torch, or quantize={remedy}, "
+                "which converts it."
+            )
+
+
 def listed(capabilities: Iterable[tuple[int, int]]) -> str:
     return ", ".join(f"{major}.{minor}" for major, minor in capabilities)

@@ -1,0 +1,1 @@
+method: fp8-block
