@@ -7,13 +7,21 @@ import pytest
 import tiny
 import torch
 from harness import CALIBRATION, logprobs, weights_of
-from test_calibration import WEIGHTS, unbalance
+from test_calibration import WEIGHTS
 
 from shardwright import ShardwrightError
 from shardwright.calibration.forward import Forward
 from shardwright.calibration.layers import Calibrator
 from shardwright.planning import calibration
 from shardwright.validation.samples import DEFAULT_TEXT
+
+
+def unbalance(tensors):
+    """As in trained models, a few channels are much more active than the rest."""
+    for name, tensor in tensors.items():
+        if name.endswith("layernorm.weight"):
+            tensor /= 2
+            tensor[::16] += 3
 
 
 def kl(shop, model, *words):

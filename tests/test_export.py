@@ -6,6 +6,7 @@ from pathlib import Path
 import compressed_tensors.quantization as ct
 import pytest
 import tiny
+import tiny_mixers
 import torch
 from harness import CALIBRATION, assert_close_when_rounded, assert_matches, weights_of
 from test_float_formats import WIDE, compress
@@ -103,6 +104,16 @@ def test_formats_that_cannot_be_exported(shop):
     assert "activation order" in shop.refusal(*EXPORT)
     tiny.save("phi3", shop.folder / "fused")
     assert "fill whole blocks" in shop.refusal(*EXPORT, "model.source=fused", "quantize=fp8-block")
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "deepseek-v3", "gemma4", "ministral3"])
+def test_a_wrapper_becomes_its_text_model(shop, family):
+    model = tiny.make(family)
+    tiny_mixers.save_as_published(family, model, tiny.RECENT[family], shop.folder / "model")
+    shop.build(*EXPORT)
+    exported, tokens = tiny.load("exported"), torch.arange(40)[None]
+    assert type(exported) is type(model)
+    torch.testing.assert_close(exported(tokens).logits, model(tokens).logits)
 
 
 def test_falcon(shop):

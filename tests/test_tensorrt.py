@@ -56,7 +56,8 @@ def test_family(shop, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "in_torch"), [("qwen2-moe", "the routed experts in 1 of 2 layers")]
+    ("family", "in_torch"),
+    [("qwen3.5-moe", "the delta rule in"), ("deepseek-v3", "the routed experts in 1 of 2 layers")],
 )
 def test_blocks_that_run_in_torch_are_named(shop, family, in_torch):
     tiny.save(family, shop.folder / "model")

@@ -133,6 +133,7 @@ class Gemma4(Family):
     title = "Gemma 4 (31B and 26B-A4B)"
     model_types = ("gemma4", "gemma4_text")
     keys = _Keys
+    loads_separate_experts = False
     skipped: ClassVar = {
         "vision_tower.": "the vision tower",
         "embed_vision.": "the vision tower",
