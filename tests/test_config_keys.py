@@ -25,6 +25,9 @@ BASES = {
     "glm4-moe": SMALL | {"head_dim": 8},
     "qwen2-moe": SMALL | {"use_sliding_window": True, "sliding_window": 20},
     "qwen3-moe": SMALL | {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 20},
+    "deepseek-v3": SMALL | {"num_key_value_heads": None, "rope_scaling": None},
+    "gemma4-moe": SMALL | {"head_dim": 8},
+    "ministral3": SMALL | {"head_dim": 8},
 }
 
 HARMLESS = {
@@ -46,6 +49,8 @@ HARMLESS = {
 OVERRULED = {
     "falcon-grouped": {"multi_query"},
     "falcon-multi-query": {"num_kv_heads"},
+    # Only per-layer embeddings and shared KV layers read these.
+    "gemma4-moe": {"vocab_size_per_layer_input", "use_double_wide_mlp"},
     "gpt-oss": {"hidden_act"},  # its class has its own activation
     "qwen3-moe": {"num_experts"},  # by its alias
     "phi3": {"original_max_position_embeddings"},  # only longrope reads it
@@ -77,13 +82,19 @@ VALUES = {
     "multi_query": [True, False, None],
     "parallel_attn": [False, None],
     "is_causal": [False],
-    "use_bidirectional_attention": [True],
+    "use_bidirectional_attention": [True, "all", "vision"],
     "per_layer_config": [{"1": {"intermediate_size": 32}}],
     "mlp_only_layers": [[1]],
     "first_k_dense_replace": [0, 2],
     "decoder_sparse_step": [3],
     "n_group": [2],
     "swiglu_limit": [0.5],
+    "full_attention_interval": [1, 3],
+    "linear_num_key_heads": [3],
+    "q_lora_rank": [32, None],
+    "attn_output_gate": [False],
+    "global_head_dim": [16],
+    "num_global_key_value_heads": [2, None],
     "rope_theta": [50.0],
     "rope_local_base_freq": [50.0],
     "partial_rotary_factor": [0.5],
@@ -109,7 +120,8 @@ UNDECLARED = (
     *("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor", "head_dim"),
     *("original_max_position_embeddings", "sliding_window", "sliding_window_pattern", "n_embed"),
     *("layer_types", "attention_chunk_size", "is_causal", "per_layer_config", "hidden_act"),
-    *("attention_bias", "mlp_bias"),
+    *("attention_bias", "mlp_bias", "full_attention_interval", "attn_output_gate"),
+    *("global_head_dim", "num_global_key_value_heads"),
 )
 """Keys that some class reads without declaring them, or that another family's class declares."""
 
@@ -178,7 +190,7 @@ def test_each_key_changed(shop, family):
     base_spec, (_, base_logprobs) = our_spec(base), their_model(base)
     matched = set()
     for key in dict.fromkeys([*declared, *resolved.attribute_map, *UNDECLARED]):
-        for value in other_values(key, base.get(key, getattr(resolved, key, None))):
+        for value in other_values(key, base[key] if key in base else getattr(resolved, key, None)):
             config = base | {key: value}
             model, expected = their_model(config)
             if model is None:
@@ -202,7 +214,7 @@ def test_each_key_changed(shop, family):
 def is_always_refused(base, key, resolved):
     """Every value that we tried is refused, or was the one in effect."""
     refused = False
-    for value in other_values(key, base.get(key, getattr(resolved, key, None))):
+    for value in other_values(key, base[key] if key in base else getattr(resolved, key, None)):
         try:
             our_spec(base | {key: value})
         except ShardwrightError:
@@ -216,6 +228,8 @@ def test_each_key_left_out(shop, family):
     bare = {"model_type": base_config(family)["model_type"]}
     if family == "glm4-moe":  # its class's defaults give rope an odd number of features
         bare["head_dim"] = 128
+    if family.startswith("gemma4"):  # its default is a model with per-layer embeddings
+        bare["hidden_size_per_layer_input"] = 0
     assert our_spec(bare) == our_spec(json.loads(their_config(bare).to_json_string(use_diff=False)))
     base = base_config(family)
     for key in base.keys() - {"model_type"}:

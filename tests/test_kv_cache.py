@@ -94,14 +94,18 @@ def test_layers_overlap_only_in_blocks_of_different_groups(kv_dtype, full_head):
 
 
 class FakeDevice:
-    """Stores in each slot what its KV would depend on, and checks what each query would read."""
+    """Stores in each slot what its KV or state would depend on, and checks what a query reads."""
 
     def __init__(self, config):
         self.windows = [getattr(kind, "window", 0) for kind in config.groups]
         self.slots, self.tables, self.frequencies = {}, {}, {}
+        self.recurrent, self.states, self.state_slots = config.pages_per_state > 0, {}, {}
 
     def run(self, step, owners):
+        for source, destination in step.state_copies:
+            self.states[destination] = self.states[source]
         for new in step.new_requests:
+            self.state_slots[new.req_index] = new.state_slot
             self.tables[new.req_index] = [dict(enumerate(blocks)) for blocks in new.cached_blocks]
             self.frequencies[new.req_index] = new.frequencies
         rows = step.tokens.T.tolist()
@@ -115,6 +119,13 @@ class FakeDevice:
                 )
         for row, length in zip(step.lengths.cumsum() - step.lengths, step.lengths, strict=True):
             _, start, req_index, *_ = rows[row]
+            if self.recurrent:
+                slot = self.state_slots[req_index]
+                assert slot > 0
+                assert not start or self.states[slot] == self.content(
+                    owners, req_index, 0, start - 1
+                )
+                self.states[slot] = self.content(owners, req_index, 0, start + length - 1)
             for group, window in enumerate(self.windows):
                 first = max(start + 1 - window, 0) if window else 0
                 for position in {*range(first, start + length, 23), start + length - 1}:
@@ -138,7 +149,7 @@ def random_request(draw, longest):
     return sequence, SimpleNamespace(text=text, prefixes=prefixes[1:], scored=[])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_every_query_reads_its_own_keys_and_no_block_is_lost(seed, monkeypatch):
     """Under chunking, preemption, aborts, prefix hits, steps in flight and rope that changes."""
     monkeypatch.setattr(cache_manager, "_HOST_EXPIRED_PAGES", 1)
@@ -146,6 +157,8 @@ def test_every_query_reads_its_own_keys_and_no_block_is_lost(seed, monkeypatch):
     windows = draw.choice([[0], [100], [0, 1], [0, 64, 64], [65, 0, 200, 65]])
     limits = Limits(4, 600, draw.choice([4, 50, 128, 1000]))
     config, _ = one_rank([KVCacheSpec(1, 8, window) for window in windows], limits)
+    if seed >= 40:
+        config = replace(config, pages_per_state=draw.choice([0.5, 20]))
     pages = draw.choice([4, config.min_pages, config.min_pages + 6, config.max_pages])
     longest, (pp, depth) = config.longest_sequence(pages), draw.choice([(1, 1), (1, 2), (3, 3)])
     rope = Rope(
@@ -191,6 +204,8 @@ def test_every_query_reads_its_own_keys_and_no_block_is_lost(seed, monkeypatch):
         scored = text[1 : sequence.prompt_length] if sequence.options else []
         assert (sequence.tokens, requests[sequence].scored) == (text, list(enumerate(scored)))
     assert scheduler.cache.free_pages == pages - 1
+    if scheduler.cache.states:
+        assert scheduler.cache.states.num_free == config.state_slots(pages) - 1
 
 
 def next_logprobs(model, tokens):

@@ -34,7 +34,12 @@ _NAMES = llama.NAMES | {
     "kv_b": f"{_ATTENTION}.kv_b_proj",
 }
 # The publishers' code reads these keys, and transformers takes these values for granted.
-_ONLY_VALUES = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+_ONLY_VALUES = {
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "moe_layer_freq": 1,
+    "index_topk": None,
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,8 @@ class DeepseekV3(Family):
 
     def spec(self, config: Config) -> ModelSpec:
         keys = read_config(config, _Keys)
-        for key, value in (_ONLY_VALUES | {"index_topk": None}).items():
+        only_values = _ONLY_VALUES | {"num_key_value_heads": keys.num_attention_heads}
+        for key, value in only_values.items():
             if config.get(key) not in (value, None):
                 raise unsupported(key, config[key])
         attention = _attention(config, keys)
