@@ -8,6 +8,7 @@ import sys
 
 import test_attention_kernels as attention_cases
 import test_linear_kernels as cases
+import test_mixer_kernels as mixer_cases
 import torch
 from random_layers import random_experts
 from triton.backends.compiler import GPUTarget
@@ -64,9 +65,16 @@ compile_experts("fp8-block", 64, torch.bfloat16, 64)
 compile_linear("int4 zeros", 128, torch.bfloat16, 1, 5, 500, 600)
 compile_linear("int8 rounds", 0, torch.bfloat16, 5, 40)
 compile_linear("int8", 0, torch.float16, 40)
-for size, extras in [(128, "fp8 window"), (256, "softcap norms offset")]:
+spans = [(1, 0), (70, 0)]
+triton_kernels().delta_rule(*mixer_cases.delta_rule_case(spans, torch.bfloat16, 16, 48, 128, 128))
+triton_kernels().attend_latent(*mixer_cases.latent_case(spans, torch.bfloat16, 16, 128, 64, 512))
+for size, extras in [
+    (512, "norms shared-v gate sinks"),
+    (128, "fp8 window"),
+    (256, "softcap norms offset"),
+]:
     with contextlib.suppress(AssertionError):  # nothing runs, so the results are not right
-        attention_cases.test_attention([(1, 0), (70, 0)], torch.bfloat16, 8, 2, size, extras)
+        attention_cases.test_attention(spans, torch.bfloat16, 8, 2, size, extras)
 with contextlib.suppress(AssertionError):
     attention_cases.test_sampling_draws_the_same_tokens(torch.bfloat16)
 print(*sorted(compiled))
