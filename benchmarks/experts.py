@@ -30,7 +30,8 @@ LAYERS = {
 
 def random_experts(stored, hidden, width, count, top_k):
     up = random_linear(stored, 2 * count * width, hidden, normed=True, gated=True)
-    router = Linear(torch.randn(count, hidden) / hidden**0.5, WeightFormat("float32"))
+    published = (torch.randn(count, hidden) / hidden**0.5).to(up.norm.weight.dtype)
+    router = Linear(published.float(), WeightFormat("float32"))
     return RoutedExperts(
         routing=Routing(top_k=top_k),
         count=count,

@@ -13,7 +13,9 @@ from shardwright.kernels.experts import BoundExperts
 from shardwright.kernels.grouping import BoundKernel
 from shardwright.kernels.linear_gpu import KernelConfig
 from shardwright.kernels.operands import Linear, RoutedExperts
-from shardwright.kernels.registry import EXPERT_TILES
+
+EXPERT_TILES = (1, 8, 16, 32, 64, 128)
+"""The buckets: the tokens in a tile. 1 is for a step of one token."""
 
 Choices = Mapping[int, tuple[KernelConfig, KernelConfig]]
 """By bucket: configs for the two layers, in place of the defaults."""
@@ -28,6 +30,7 @@ class _Kernels(NamedTuple):
 def bind(op: RoutedExperts[Tensor], choices: Choices | None = None) -> BoundExperts:
     # The stored weights are dropped, as repacking may have copied them.
     op = replace(op, up=packing.repack(op.up), down=packing.repack(op.down))
+    route = routing_triton.bind(op)
 
     @cache
     def kernels(bucket: int) -> _Kernels:
@@ -43,7 +46,7 @@ def bind(op: RoutedExperts[Tensor], choices: Choices | None = None) -> BoundExpe
 
     def run(x: Tensor, shared: Tensor | None, residual: Tensor | None) -> Tensor:
         up, down, tile_tokens = kernels(tile_bucket(op, len(x)))
-        routes = routing_triton.route(x, op, tile_tokens)
+        routes = route(x, tile_tokens)
         outputs = down(up(routes.normed, None, routes.tiles), None, routes.tiles)
         return routing_triton.combine(outputs, routes, shared, residual, op)
 

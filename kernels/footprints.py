@@ -74,6 +74,11 @@ def grouped_bytes(op: RoutedExperts[Any], tokens: int) -> int:
     return normed + routes + max(routing, max(inner, normed) + _output_bytes(down, pairs))
 
 
+def router_extra_bytes(op: RoutedExperts[Any]) -> int:
+    """A copy in 16 bits, on a GPU."""
+    return 2 * op.router.gemm.rows * op.router.gemm.columns
+
+
 def cpu_bytes(gemm: Gemm, tokens: int) -> int:
     """In float32: the input and its rounding, a block of weights, the product and its epilogue."""
     widened = 2 * max(CPU_WIDENED_VALUES, CPU_TILE * gemm.columns)

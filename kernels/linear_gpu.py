@@ -72,7 +72,7 @@ def configs(gemm: Gemm, tokens: int) -> list[KernelConfig]:
     for kernel in registry.linear_kernels(gemm, launch.capability(), tokens):
         tilings = registry.load(kernel.tilings)(gemm, tokens) if kernel.tilings else [()]
         found += [KernelConfig(kernel.name, tuple(tiling)) for tiling in tilings]
-    return found
+    return list(dict.fromkeys(found))
 
 
 def bind_config(layer: Linear[Tensor], config: KernelConfig) -> Bound:

@@ -24,7 +24,6 @@ from shardwright.kernels.fragments_gluon import (
     int4_pair,
     jit,
     powers_of_two,
-    prefetch,
     remove_offset,
     split_gate,
     store_tile,
@@ -35,9 +34,6 @@ from shardwright.kernels.launch import Value, pdl_wait
 from shardwright.kernels.operands import Gemm, Linear
 from shardwright.kernels.rowwise_triton import norm_quant
 
-FP4_RUN = gl.constexpr(2)
-_PREFETCHED = gl.constexpr(0)
-
 
 class Tiling(NamedTuple):
     tokens: int
@@ -47,6 +43,8 @@ class Tiling(NamedTuple):
 
 def tilings(gemm: Gemm, tokens: int) -> list[Tiling]:
     """Taller tiles read the input less often, and shorter ones spread better over the SMs."""
+    if gemm.experts:
+        return [_for_experts(gemm, tokens)]
     tokens = max(tokens, 8)
     if gemm.rows <= 16 * launch.num_sms():
         heights = [16, 32]
@@ -56,7 +54,18 @@ def tilings(gemm: Gemm, tokens: int) -> list[Tiling]:
         heights = [16 if tokens <= 8 else 32, 64]
     if tokens <= 8 and gemm.format.bits == 8:  # bandwidth bounds it, whatever the tile
         heights = heights[:1]
-    return [Tiling(tokens, rows, _warps(gemm, tokens, rows)) for rows in heights]
+    found = [Tiling(tokens, rows, _warps(gemm, tokens, rows)) for rows in heights]
+    if tokens <= 8 and gemm.format.element == "fp4":  # it has more work for each weight
+        found = [Tiling(tokens, 32, max(_warps(gemm, tokens, 32), 4)), *found]
+    return list(dict.fromkeys(found))
+
+
+def _for_experts(gemm: Gemm, tokens: int) -> Tiling:
+    """A warp needs several blocks to pay for the sum at its end. One token needs more warps."""
+    blocks = triton.cdiv(gemm.columns, _block_k(gemm))
+    if blocks > 16:
+        return Tiling(8, 16, 8) if tokens == 1 else Tiling(tokens, 32, 4)
+    return Tiling(max(tokens, 8), 32, 4 if tokens == 1 and blocks >= 8 else 2)
 
 
 def _warps(gemm: Gemm, tokens: int, rows: int) -> int:
@@ -146,7 +155,7 @@ def _unpack(
         values = as_floats(gl.permute(gl.join(front, back), [0, 1, 4, 3, 2]), dtype)
     elif ELEMENT == "mxfp4" or ELEMENT == "nvfp4":
         scales = fp4_scales(packing.scale_values(scales, ELEMENT), dtype)
-        for _ in gl.static_range(2):
+        for _ in gl.static_range(2):  # one for each of the two or four words that it covers
             if scales.shape[2] < words.shape[2]:
                 doubled = gl.join(scales, scales)
                 scales = gl.reshape(doubled, [words.shape[0], words.shape[1], 2 * scales.shape[2]])
@@ -180,9 +189,7 @@ def _mma(
     FP4: gl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
     PER_WORD: gl.constexpr = 8 if INT4 or FP4 else 4
     WORDS: gl.constexpr = BLOCK_K // PER_WORD
-    RUN: gl.constexpr = (
-        FP4_RUN if FP4 else min(WORDS // (4 if INT4 else 8), 4)
-    )  # the words of one load
+    RUN: gl.constexpr = min(WORDS // (4 if INT4 or FP4 else 8), 4)  # the words of one load
     # A dot product takes its terms in any order, so a thread's columns may be consecutive ones.
     K_WIDTH: gl.constexpr = RUN * (2 if INT4 else PER_WORD)
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
@@ -191,7 +198,7 @@ def _mma(
     PACKED: gl.constexpr = _word_layout(WARPS, ROWS, WORDS, RUN)
     # A block of FP4 has several scales, which multiply the words that each thread holds. Any other
     # block has one, which multiplies its sums, as they are far fewer than its weights.
-    SCALES: gl.constexpr = WORDS // min(RUN, GROUP // 8) if FP4 else 1
+    SCALES: gl.constexpr = BLOCK_K // GROUP if FP4 else 1
     SCALED: gl.constexpr = _word_layout(WARPS, ROWS, SCALES, RUN * SCALES // WORDS) if FP4 else SUMS
 
     tile = gl.program_id(0)
@@ -204,12 +211,6 @@ def _mma(
     if K % BLOCK_K == 0:  # one mask serves a whole block
         word = _arange(WARPS, 0, PACKED) * WORDS
     next_words = gl.load(weights, word < K // PER_WORD, other=0, eviction_policy="evict_first")
-    SECTORS: gl.constexpr = _word_layout(WARPS, ROWS, 4, 1)
-    sector_rows = tile_rows(expert, tile, _arange(ROWS, 1, SECTORS), N, UP, ROWS, GATED)
-    row_starts = W.to(gl.pointer_type(gl.int32)) + sector_rows.to(gl.int64) * (K // PER_WORD)
-    sector = _arange(WARPS, 0, SECTORS) * WORDS + _arange(4, 2, SECTORS) * (WORDS // 4)
-    for turn in gl.static_range(1, _PREFETCHED + 1):
-        prefetch(row_starts + gl.minimum(sector + turn * WARPS * WORDS, K // PER_WORD - 1))
     if Scale is not None:
         scale_rows = tile_rows(expert, tile, _arange(ROWS, 1, SCALED), N, UP, ROWS, GATED)
         next_scale = _load_groups(Scale, scale_rows, 0, K, GROUP, BLOCK_K, WARPS, SCALES)
@@ -231,9 +232,6 @@ def _mma(
         else:
             x = gl.load(inputs + block * BLOCK_K, block * BLOCK_K + column < K, other=0.0)
         ahead = block + WARPS
-        if _PREFETCHED > 0:
-            far = (ahead + _PREFETCHED * WARPS) * WORDS
-            prefetch(row_starts + gl.minimum(sector + far, K // PER_WORD - 1))
         words = next_words
         within = ahead * WORDS + word < K // PER_WORD
         next_words = gl.load(weights + ahead * WORDS, within, 0, eviction_policy="evict_first")
@@ -247,7 +245,7 @@ def _mma(
             next_zero = _load_groups(Zero, zero_rows, ahead, K, GROUP, BLOCK_K, WARPS, 1)
         w = _unpack(words, scale, ELEMENT, BLOCK_K, dtype)
         w = remove_offset(gl.convert_layout(w, LEFT, assert_trivial=True), zero, ELEMENT)
-        if Scale is None or FP4:
+        if scale is None or FP4:
             y = mma_v2(w, x, y)
         else:
             y += mma_v2(w, x, gl.zeros_like(y)) * scale.to(gl.float32)

@@ -73,6 +73,8 @@ class Gemm:
         """The columns of one step of the portable matmul. It joins blocks that are too narrow."""
         if self.dtype == "float32":
             return 32
+        if self.experts and not self.format.is_quantized:
+            return 64  # which leaves shared memory for tall tiles
         if self.block_k >= 64 or (self.block_k == 32 and self.format.values_per_item == 1):
             return self.block_k
         return 128 if self.columns % 128 == 0 else 64

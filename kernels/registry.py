@@ -24,9 +24,6 @@ Capability = tuple[int, int]
 FP8_CAPABILITY = (8, 9)
 """The first with fp8 instructions. Before it, fp8 weights are decoded from their bits."""
 
-EXPERT_TILES = (1, 8, 16, 32, 64, 128)
-"""The tokens in a tile of a grouped GEMM. 1 is for a step of one token."""
-
 _FLOATS: tuple[Dtype, ...] = ("float32", "float16", "bfloat16")
 _HALVES: tuple[Dtype, ...] = ("float16", "bfloat16")
 _QUANTIZED: tuple[Element, ...] = ("int8", "int4", "fp8", "fp4")
@@ -42,7 +39,7 @@ class LinearKernel:
     """Its "module:function" in this package, which takes a layer and the items of a tiling."""
     tilings: str | None = None
     """The "module:function" that lists the tilings to try for a Gemm and a number of tokens."""
-    kind: Literal["matvec", "mma", "wgmma", "matmul", "w8a8"] = "matmul"
+    kind: Literal["matvec", "gluon", "matmul", "w8a8"] = "matmul"
     """Tuning chooses among kernels of one kind. Those of "w8a8" quantize the activations."""
 
     elements: tuple[Element, ...]
@@ -97,7 +94,7 @@ def linear_kernels(gemm: Gemm, capability: Capability | None, tokens: int) -> li
 
 def check_linear(gemm: Gemm, capability: Capability | None) -> None:
     """Refuse a layer that some step could not run."""
-    for tokens in (1, EXPERT_TILES[-1] if gemm.experts else sys.maxsize):
+    for tokens in (1, sys.maxsize):
         linear_kernels(gemm, capability, tokens)
 
 
@@ -197,7 +194,7 @@ _MMA = LinearKernel(
     name="mma",
     bind="mma_gluon:bind",
     tilings="mma_gluon:tilings",
-    kind="mma",
+    kind="gluon",
     elements=_QUANTIZED,
     dtypes=_HALVES,
     capabilities=(_HOPPER, _HOPPER),
@@ -244,6 +241,13 @@ _CUBLAS_FP8 = LinearKernel(
 )
 
 KERNELS = (
+    # One token's experts are small matrices, which this is quicker to start on.
+    replace(
+        _MMA,
+        elements=("int8", "fp8"),
+        accepts=lambda gemm: gemm.experts > 0 and _suits_mma(gemm),
+        max_tokens=1,
+    ),
     LinearKernel(
         name="matvec",
         bind="matvec_triton:bind",
@@ -288,12 +292,13 @@ KERNELS = (
         name="wgmma",
         bind="wgmma_gluon:bind",
         tilings="wgmma_gluon:tilings",
-        kind="wgmma",
+        kind="gluon",
         elements=("int4", "int8", "fp8"),
         dtypes=_HALVES,
         capabilities=(_HOPPER, _HOPPER),
         accepts=_suits_wgmma,
         grouped=True,
+        min_tokens=9,
         max_tokens=512,
         step_bytes=footprints.split_k_bytes,
     ),

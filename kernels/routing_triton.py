@@ -1,9 +1,10 @@
 """A router on a GPU: each token's experts, the tiles of the grouped GEMM, and the weighted sum."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,12 +25,29 @@ class Routes(NamedTuple):
     normed: Tensor
     """The experts' input."""
     logits: Tensor
+    """Without the router's bias."""
     weights: Tensor
     """float32 [tokens, top_k]. It is 0 for an expert of another rank."""
     tiles: ExpertTiles
 
 
-def route(x: Tensor, op: RoutedExperts[Tensor], tile_tokens: int) -> Routes:
+def bind(op: RoutedExperts[Tensor]) -> Callable[[Tensor, int], Routes]:
+    """A function of the input and the tokens of a tile."""
+    weight = op.router.weight
+    narrow = weight.to(getattr(torch, op.up.gemm.dtype))
+
+    def multiply(x: Tensor) -> Tensor:
+        return x.float() @ weight.T
+
+    # Most routers were published in 16 bits. Tensor cores give their float32 products sooner.
+    if weight.is_cuda and narrow.itemsize == 2 and torch.equal(narrow.float(), weight):
+        multiply = partial(torch.mm, mat2=narrow.T, out_dtype=torch.float32)
+    return partial(_run, op=op, multiply=multiply)
+
+
+def _run(
+    x: Tensor, tile_tokens: int, op: RoutedExperts[Tensor], multiply: Callable[[Tensor], Tensor]
+) -> Routes:
     tokens, hidden = x.shape
     router, pairs, own = op.router, tokens * op.routing.top_k, len(op.own)
     most_tiles = min(pairs, own + pairs // tile_tokens)
@@ -44,7 +62,7 @@ def route(x: Tensor, op: RoutedExperts[Tensor], tile_tokens: int) -> Routes:
     else:
         normed = norm_quant(x, op.up.norm)[0]
         router_input = normed if shares_norm else norm_quant(x, router.norm)[0]
-        logits = F.linear(router_input.float(), router.weight, router.bias)
+        logits = multiply(router_input)
         fused = dict.fromkeys(("X", "Router", "Normed"))
     block = triton.next_power_of_2(hidden)
     _route[len(router.weight) if tokens <= _FUSED_TOKENS else 1, tokens](
@@ -59,7 +77,8 @@ def route(x: Tensor, op: RoutedExperts[Tensor], tile_tokens: int) -> Routes:
         K=hidden,
         BLOCK=block,
         TILE_TOKENS=tile_tokens if tokens > 1 else 1,
-        num_warps=min(max(block // 1024, 1), 8) if tokens <= _FUSED_TOKENS else 1,
+        # One warp chooses the experts with no barriers.
+        num_warps=min(block // 1024, 8) if tokens <= _FUSED_TOKENS and block > 2048 else 1,
         **fused,
         **norm_arguments(router.norm),
         **_routing_arguments(op),
@@ -83,6 +102,7 @@ def combine(
         Weights=routes.weights,
         Shared=shared,
         Logits=routes.logits if op.shared_gate else None,
+        RouterBias=op.router.bias,
         Residual=residual,
         Out=out,
         N=hidden,
@@ -135,8 +155,8 @@ def _route(
     logits_row = Logits + token * LOGITS
     if Router is not None:
         _store_logit(
-            X + token * K, NormWeight, NormBias, eps, Router, RouterBias, Normed, logits_row, K,
-            BLOCK, UNIT_OFFSET, USE_PDL,
+            X + token * K, NormWeight, NormBias, eps, Router, Normed, logits_row, K, BLOCK,
+            UNIT_OFFSET, USE_PDL,
         )  # fmt: skip
         if not arrives_last(Counters + OWN + 1 + token, LOGITS):
             return
@@ -148,8 +168,10 @@ def _route(
     group, member = lane // MEMBERS_BLOCK, lane % MEMBERS_BLOCK
     mask = (group < GROUPS) & (member < EXPERTS // GROUPS)
     expert = tl.where(mask, group * (EXPERTS // GROUPS) + member, EXPERTS)
-    logits = tl.load(logits_row + expert, mask, other=0.0, cache_modifier=".cg") * logit_scale
-    logits = tl.where(mask, logits, -float("inf"))
+    logits = tl.load(logits_row + expert, mask, other=0.0, cache_modifier=".cg")
+    if RouterBias is not None:
+        logits += tl.load(RouterBias + expert, mask, other=0.0)
+    logits = tl.where(mask, logits * logit_scale, -float("inf"))
     if SOFTMAX:
         keys = logits
         scores = tl.exp(logits - tl.max(logits))
@@ -187,22 +209,21 @@ def _route(
 
 @jit
 def _store_logit(
-    X: Value, NormWeight: Value, NormBias: Value, eps: Value, Router: Value, RouterBias: Value,
-    Normed: Value, Logits: Value, K: tl.constexpr, BLOCK: tl.constexpr, UNIT_OFFSET: tl.constexpr,
+    X: Value, NormWeight: Value, NormBias: Value, eps: Value, Router: Value, Normed: Value,
+    Logits: Value, K: tl.constexpr, BLOCK: tl.constexpr, UNIT_OFFSET: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     columns = tl.arange(0, BLOCK)
     mask = columns < K
     router = tl.load(Router + row * K + columns, mask, other=0.0)
-    bias = 0.0 if RouterBias is None else tl.load(RouterBias + row)
     norm_weight = None if NormWeight is None else tl.load(NormWeight + columns, mask, other=0.0)
     pdl_wait(USE_PDL)
     x = tl.load(X + columns, mask, other=0.0).to(tl.float32)
     x = apply_norm(x, norm_weight, NormBias, eps, K, UNIT_OFFSET).to(X.dtype.element_ty)
     if Normed is not None and row == 0:
         tl.store(Normed + tl.program_id(1) * K + columns, x, mask)
-    tl.store(Logits + row, tl.sum(x.to(tl.float32) * router) + bias)
+    tl.store(Logits + row, tl.sum(x.to(tl.float32) * router))
 
 
 @jit
@@ -262,9 +283,9 @@ def _store_tiles(
 
 @jit
 def _combine(
-    Outputs: Value, Weights: Value, Shared: Value, Logits: Value, Residual: Value, Out: Value,
-    N: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    Outputs: Value, Weights: Value, Shared: Value, Logits: Value, RouterBias: Value,
+    Residual: Value, Out: Value, N: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     features = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -279,7 +300,8 @@ def _combine(
     if Shared is not None:
         shared = tl.load(Shared + offsets, mask).to(tl.float32)
         if Logits is not None:
-            shared *= tl.sigmoid(tl.load(Logits + token * (EXPERTS + 1) + EXPERTS))
+            bias = 0.0 if RouterBias is None else tl.load(RouterBias + EXPERTS)
+            shared *= tl.sigmoid(tl.load(Logits + token * (EXPERTS + 1) + EXPERTS) + bias)
         y += shared
     if Residual is not None:
         y += tl.load(Residual + offsets, mask)

@@ -1,4 +1,4 @@
-"""Tilings to try for a layer. The first of each list was best on an H100, over Llama's shapes."""
+"""Tilings to try for a layer. The first of each list was best on Hopper, over common shapes."""
 
 import triton
 
@@ -20,6 +20,7 @@ _DIRECT: _Options = {
     64: [(64, 4, 1), (64, 4, 2), (128, 4, 1)],
     128: [(64, 4, 1), (128, 8, 1)],
 }
+_DIRECT_EXPERTS: _Options = _DIRECT | {64: [(128, 4, 1)], 128: [(256, 8, 1), (128, 4, 1)]}
 _MAX_STAGES = 4
 
 
@@ -43,7 +44,17 @@ def for_matvec(gemm: Gemm, tokens: int) -> list[matvec_triton.Tiling]:
         for shape in ((columns, warps), (max(columns // 2, 32), max(warps // 2, 1)))
         for count in (rows, rows // 2)
     ]
+    if gemm.experts:
+        options = [_for_expert_matvec(gemm, options), *options]
     return list(dict.fromkeys(options))
+
+
+def _for_expert_matvec(gemm: Gemm, dense: list[matvec_triton.Tiling]) -> matvec_triton.Tiling:
+    if gemm.format.element == "int4":
+        return dense[3] if gemm.gated else dense[1]
+    if gemm.columns <= 1024 and not gemm.gated:  # one warp needs no sum through shared memory
+        return matvec_triton.Tiling(rows=max(64 // gemm.format.bits, 4), columns=256, warps=1)
+    return dense[0]._replace(rows=4)
 
 
 def for_matmul(gemm: Gemm, tokens: int) -> list[matmul_triton.Tiling]:
@@ -53,7 +64,7 @@ def for_matmul(gemm: Gemm, tokens: int) -> list[matmul_triton.Tiling]:
     if gemm.dtype == "float32":
         return _fitted(gemm, tokens, block, _DIRECT[block], input_bytes=4)
     if not gemm.format.is_quantized:
-        return _fitted(gemm, tokens, block, _DIRECT[block], input_bytes=2)
+        return _fitted(gemm, tokens, block, _direct(gemm)[block], input_bytes=2)
     if gemm.format.element == "int4" and launch.capability()[0] in (10, 11):
         block = min(block, 64)  # each of its four dots may get its own sums in tensor memory
     options = _DEQUANTIZING[block]
@@ -64,7 +75,11 @@ def for_matmul(gemm: Gemm, tokens: int) -> list[matmul_triton.Tiling]:
 
 def for_w8a8(gemm: Gemm, tokens: int) -> list[matmul_triton.Tiling]:
     block = min(max(tokens, 16), 128)
-    return _fitted(gemm, tokens, block, _DIRECT[block], input_bytes=1)
+    return _fitted(gemm, tokens, block, _direct(gemm)[block], input_bytes=1)
+
+
+def _direct(gemm: Gemm) -> _Options:
+    return _DIRECT_EXPERTS if gemm.experts else _DIRECT
 
 
 def _fitted(

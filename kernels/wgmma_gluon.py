@@ -1,4 +1,4 @@
-"""W4A16 and W8A16 on Hopper, for 17 to 512 tokens or a stack of experts.
+"""W4A16 and W8A16 on Hopper, for 9 to 512 tokens or a stack of experts.
 
 The weights are wgmma's left operand, which it takes from registers, so they are unpacked once and
 never stored again. While the tensor cores multiply one half of a block of columns, the warps
@@ -37,6 +37,7 @@ _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_
 
 # By the tokens of a step: a tile's tokens and rows, and the programs that an SM should have.
 _OPTIONS = {
+    16: [(16, 64, 4)],
     32: [(32, 64, 4)],
     64: [(64, 64, 3), (64, 128, 2)],
     128: [(128, 64, 1), (128, 128, 1)],
@@ -62,7 +63,7 @@ def _fitted(gemm: Gemm, tile_tokens: int, rows: int, resident: int, tokens: int)
     fitting = registry.shared_memory_bytes(launch.capability()) // programs_per_sm // stage_bytes
     if fitting < 3:  # the program would wait for each copy
         return _fitted(gemm, tile_tokens // 2, rows, resident, tokens)
-    stages = min(fitting, 6 if tile_tokens == 32 else 4)
+    stages = min(fitting, 6 if tile_tokens <= 32 else 4)
     return Tiling(tile_tokens, rows, splits, warps=rows // 16, stages=stages)
 
 

@@ -50,7 +50,7 @@ def random_experts(kind, group, dtype, device, hidden, width, count, bias=False,
     return RoutedExperts(
         count=count,
         own=own,
-        router=replace(router, norm=up.norm),
+        router=replace(router, weight=router.weight.to(dtype).float(), norm=up.norm),
         up=up,
         down=layer(rows=len(own) * hidden, columns=width),
         **fields,

@@ -93,7 +93,8 @@ def test_a_rank_of_odd_widths_with_biases_a_clamp_and_a_gated_shared_expert(dtyp
     op = random_experts(
         "float", 0, dtype, DEVICE, 72, 20, 5, True, routing=Routing(top_k=3), **fields
     )
-    op = replace(op, router=replace(op.router, norm=random_norm("unit-offset", 72, dtype, DEVICE)))
+    norm, past_16_bits = random_norm("unit-offset", 72, dtype, DEVICE), op.router.weight * 1.001
+    op = replace(op, router=replace(op.router, weight=past_16_bits, norm=norm))
     check(experts_gpu.bind(op), op, tokens, TOLERANCE[dtype], extras=True)
 
 
@@ -124,7 +125,7 @@ def test_the_router_chooses_and_weighs_as_the_plain_one(routing, tokens):
         op = replace(op, correction=correction - 1)  # so that the keys are negative too
     x = torch.randn(tokens, 48, device=DEVICE)
     chosen, weights = experts.route(experts.router_logits(x, op), op)
-    routes = routing_triton.route(x, op, tile_tokens=4)
+    routes = routing_triton.bind(op)(x, tile_tokens=4)
     own = {pair: n - 4 for pair, n in enumerate(chosen.flatten().tolist()) if n in op.own}
     assert pairs_in_tiles(routes.tiles) == own
     assert routes.tiles.table[:, 2].max() <= 4
@@ -136,7 +137,7 @@ def test_the_router_chooses_and_weighs_as_the_plain_one(routing, tokens):
 @pytest.mark.parametrize("routing", ["softmax", "groups"])
 def test_ties_and_nans_still_give_each_token_different_experts(routing, value):
     op, top_k = routed_only(ROUTINGS[routing]), ROUTINGS[routing].top_k
-    routes = routing_triton.route(torch.full((9, 48), value, device=DEVICE), op, tile_tokens=8)
+    routes = routing_triton.bind(op)(torch.full((9, 48), value, device=DEVICE), tile_tokens=8)
     found = pairs_in_tiles(routes.tiles)
     assert len({(pair // top_k, expert) for pair, expert in found.items()}) == 9 * top_k
 
@@ -146,7 +147,7 @@ def test_every_format_has_a_grouped_kernel(capability):
     for kind, group in FORMATS:
         for dtype in TOLERANCE:
             op = random_experts(kind, group, dtype, "cpu", 64, 64, 2, routing=Routing(top_k=1))
-            for tokens in registry.EXPERT_TILES:
+            for tokens in experts_gpu.EXPERT_TILES:
                 found = registry.linear_kernels(op.stacks[0].gemm, capability, tokens)
                 assert all(kernel.grouped for kernel in found)
 

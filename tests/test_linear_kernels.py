@@ -154,8 +154,8 @@ def test_a_unit_offset_is_added_in_float32():
     """In float16, 1 + 2**-11 is 1."""
     x = torch.ones(1, 64, device=DEVICE)
     norm = Norm(torch.full_like(x[0], 2**-11, dtype=torch.float16), None, 0.0, unit_offset=True)
-    for normed in (linear.normalize(x, norm), rowwise_triton.norm_quant(x, norm)[0]):
-        assert error(normed, x + 2**-11) < 1e-6
+    for add_norm in (linear.add_norm, rowwise_triton.add_norm):
+        assert error(add_norm(x, norm, torch.zeros_like(x)), x + 2**-11) < 1e-6
 
 
 @pytest.mark.parametrize("capability", [None, (7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)])

@@ -3,8 +3,9 @@
 from shardwright.backends.registry import backend_of
 from shardwright.engines.manifest import Blueprint
 from shardwright.formats.dtypes import ITEM_BYTES
+from shardwright.kernels import footprints
 from shardwright.kernels.capture_sizes import graph_sizes
-from shardwright.models.blocks import rank_gemms
+from shardwright.models.blocks import rank_experts, rank_gemms
 from shardwright.models.layout import RankLayout
 from shardwright.models.shards import weight_bytes
 from shardwright.runtime.cache_config import CacheConfig
@@ -34,7 +35,8 @@ def fixed_bytes(blueprint: Blueprint, layout: RankLayout) -> dict[str, int]:
         "graphs": graphs + _step_bytes(blueprint, layout, batch) + logits + _LIBRARY_WORKSPACES,
         "communication": _NCCL_BUFFERS if blueprint.parallel.ranks > 1 else 0,
     }
-    if workspace := backend_of(blueprint).workspace_bytes(blueprint, layout):
+    routers = sum(map(footprints.router_extra_bytes, rank_experts(layout, blueprint.scheme)))
+    if workspace := routers + backend_of(blueprint).workspace_bytes(blueprint, layout):
         sizes["workspace"] = workspace
     return sizes
 
@@ -62,6 +64,9 @@ def _step_bytes(blueprint: Blueprint, layout: RankLayout, tokens: int) -> int:
     for gemm in set(gemms[:-1] if layout.last else gemms):
         own_input = 0 if gemm.normed else tokens * item * gemm.columns  # else it reads the stream
         fullest = max(fullest, own_input + backend.step_bytes(gemm, blueprint.target, tokens))
+    for op in rank_experts(layout, blueprint.scheme):
+        shared_output = tokens * item * spec.hidden
+        fullest = max(fullest, shared_output + footprints.grouped_bytes(op, tokens))
     cos_sin = 8 * sum(rope.dim for rope in spec.ropes)
     return tokens * (item * _HIDDEN_COPIES * spec.hidden + cos_sin) + fullest + _CUBLAS
 

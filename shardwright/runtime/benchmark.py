@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.models.blocks import rank_experts
 from shardwright.models.layout import rank_layouts
-from shardwright.models.shards import rank_parts
+from shardwright.models.shards import weight_bytes
 from shardwright.models.tensors import EMBEDDING
 from shardwright.runtime.engine import Engine
 from shardwright.runtime.request import Request
@@ -48,7 +49,9 @@ def measure(
     }
     if len(gaps):
         result |= {f"token_ms_p{rank}": float(np.percentile(gaps, rank)) for rank in (50, 90, 99)}
-        if engine.worker_info.device != "cpu":
+        # How many experts a batch reads is not known on the host.
+        has_experts = any(layer.experts for layer in engine.manifest.spec.layers)
+        if engine.worker_info.device != "cpu" and (case.batch_size == 1 or not has_experts):
             read = _bytes_a_step(engine) / (result["token_ms_p50"] / 1000)
             result["bandwidth_share"] = read / hardware.local_gpus()[0].bandwidth
     return result
@@ -58,9 +61,15 @@ def warm_up(engine: Engine, case: Case, random: np.random.Generator) -> None:
     measure(engine, Case(case.batch_size, case.input_tokens, min(case.output_tokens, 3)), random)
 
 
-def _bytes_a_step(engine: Engine) -> int:
-    """The weights that the last rank reads in one step. The KV cache is not counted."""
+def _bytes_a_step(engine: Engine) -> float:
+    """The weights that the last rank reads for one token. The KV cache is not counted."""
     manifest = engine.manifest
-    parts = rank_parts(rank_layouts(manifest.spec, manifest.parallel)[-1], manifest.scheme)
-    read = (shards for part, shards in parts.items() if part != EMBEDDING or manifest.spec.tied)
-    return sum(shard.nbytes for shards in read for shard in shards)
+    layout = rank_layouts(manifest.spec, manifest.parallel)[-1]
+    parts = weight_bytes(layout, manifest.scheme)
+    read: float = sum(
+        size for part, size in parts.items() if part != EMBEDDING or manifest.spec.tied
+    )
+    for op in rank_experts(layout, manifest.scheme):
+        tensors = (part for one in op.stacks for part in (one.weight, one.scale, one.zero) if part)
+        read -= (1 - op.routing.top_k / op.count) * sum(tensor.nbytes for tensor in tensors)
+    return read

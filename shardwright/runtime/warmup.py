@@ -10,7 +10,9 @@ from shardwright.backends import triton_cache
 from shardwright.backends.registry import backend_of
 from shardwright.engines.manifest import Manifest
 from shardwright.kernels.capture_sizes import graph_sizes
+from shardwright.kernels.experts import BoundExperts
 from shardwright.kernels.linear import Bound
+from shardwright.kernels.operands import RoutedExperts
 from shardwright.models.blocks import rank_blocks
 from shardwright.models.ops import DenseBlock
 from shardwright.models.shards import Shard, rank_parts
@@ -52,7 +54,13 @@ def compile_kernels(
             bound[key] = bound.get(key) or super().dense(block)
             return bound[key]
 
+        def experts(self, op: RoutedExperts[Tensor]) -> BoundExperts:
+            key = (id(op.up.weight), op.up.format, op.down.format, op.routing)
+            routed[key] = routed.get(key) or super().experts(op)
+            return routed[key]
+
     bound: dict[object, Bound] = {}
+    routed: dict[object, BoundExperts] = {}
     options = LoadOptions("cuda", cache_pages=2)
     worker = Worker(
         folder, manifest, rank, device_info, _Alone(manifest.parallel.tp), options, DummyWeights
