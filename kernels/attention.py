@@ -118,7 +118,7 @@ def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: La
     for span in metadata.spans:
         first = first_visible(span.position, layer.window)
         kv = _gather(metadata, cache, span, first)
-        outputs += attend_span(queries[span.row : span.row + span.length], kv, first, layer)
+        outputs.append(attend_span(queries[span.row : span.row + span.length], kv, first, layer))
     output = torch.cat(outputs).flatten(1)
     if gate is not None:
         output *= gate.float().sigmoid()
@@ -200,29 +200,30 @@ def _rotate_and_store(
     return queries
 
 
-def attend_span(queries: Tensor, kv: Tensor, first: int, layer: Attention) -> list[Tensor]:
-    """`kv` starts at position `first` and ends with the queries' own. Returns tiles of rows."""
+def attend_span(queries: Tensor, kv: Tensor, first: int, layer: Attention) -> Tensor:
+    """`kv` starts at position `first` and ends with the queries' own."""
     count, length = queries.shape[0], kv.shape[2]
     needs_scores = layer.softcap is not None or layer.sinks is not None
     per_head = needs_scores or layer.alibi is not None
     if count == 1 and not per_head:
-        return [_sdpa(queries, kv, layer.scale)]
+        return _sdpa(queries, kv, layer.scale)
     if count == length <= (layer.window or length) and not per_head:
-        return [_sdpa(queries, kv, layer.scale, is_causal=True)]
+        return _sdpa(queries, kv, layer.scale, is_causal=True)
     keys_seen = min(length, layer.window + _MAX_TILE) if layer.window else length
     tile = _TILE_SCORES // (keys_seen * (layer.heads if per_head else 1))
     tile = min(max(tile, _MIN_TILE), _MAX_TILE)
-    outputs = []
+    # Small results, kept between masks that grow, would fragment the heap.
+    output = torch.empty_like(queries)
     for row in range(0, count, tile):
         rows = queries[row : row + tile]
         stop = length - count + row + len(rows)
         start = first_visible(stop - len(rows), layer.window)
         bias = _bias(len(rows), range(first + start, first + stop), layer, queries.device)
         if needs_scores:
-            outputs.append(_eager(rows, kv[:, :, start:stop], layer, bias))
+            output[row : row + tile] = _eager(rows, kv[:, :, start:stop], layer, bias)
         else:
-            outputs.append(_sdpa(rows, kv[:, :, start:stop], layer.scale, bias))
-    return outputs
+            output[row : row + tile] = _sdpa(rows, kv[:, :, start:stop], layer.scale, bias)
+    return output
 
 
 def _bias(count: int, keys: range, layer: Attention, device: torch.device) -> Tensor | None:

@@ -53,7 +53,7 @@ def attend(
         # SDPA wants values as wide as the keys, so the rope keys go along and are dropped.
         both = _gather(metadata, cache, span, kv_rank).expand(2, 1, -1, -1)
         rows = queries[span.row : span.row + span.length]
-        outputs += attention.attend_span(rows, both, 0, layer.multi_query)
+        outputs.append(attention.attend_span(rows, both, 0, layer.multi_query))
     latents = torch.cat(outputs)[..., :kv_rank].to(q.dtype)
     return per_head(latents, layer.value_up.mT).flatten(1)
 
