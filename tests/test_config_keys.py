@@ -17,6 +17,7 @@ from shardwright.models.config import Corrections, read_model
 
 TOKENS = list(range(3, 27))
 SMALL = {"hidden_size": 48, "vocab_size": 32}
+HYBRID = SMALL | {"num_hidden_layers": 2, "num_key_value_heads": 3}
 BASES = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "phi3", "gemma2", "gemma3", "gpt2"), SMALL),
     **dict.fromkeys(("bloom", "falcon-grouped", "falcon-multi-query"), SMALL),
@@ -25,6 +26,7 @@ BASES = {
     "glm4-moe": SMALL | {"head_dim": 8},
     "qwen2-moe": SMALL | {"use_sliding_window": True, "sliding_window": 20},
     "qwen3-moe": SMALL | {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 20},
+    **dict.fromkeys(("qwen3.5", "qwen3.5-moe", "qwen3-next"), HYBRID),
     "deepseek-v3": SMALL | {"num_key_value_heads": None, "rope_scaling": None},
     "gemma4-moe": SMALL | {"head_dim": 8},
     "ministral3": SMALL | {"head_dim": 8},

@@ -149,7 +149,7 @@ def record_steps(engine, monkeypatch):
 
 @pytest.mark.parametrize("layout", ["parallel.tp=1", "parallel.tp=2 parallel.pp=2", "ahead"])
 def test_recurrent_states_under_preemption_chunking_and_reused_slots(shop, layout, monkeypatch):
-    model = tiny.save("qwen3.5", shop.folder / "model")
+    model = tiny.save("qwen3.5", shop.folder / "model", num_hidden_layers=3)
     asked = prompts(110, 50, 60, 1, 2, 65)
     words = ["limits.max_seq_len=192", "limits.max_batch_tokens=48"]
     with shop.engine(*words, *layout.split() * ("=" in layout), cache_pages=6) as engine:

@@ -15,7 +15,6 @@ _SIZES = {
     "max_position_embeddings": 512,
 }
 _HYBRID = _SIZES | {
-    "num_hidden_layers": 4,
     "num_key_value_heads": 2,
     "head_dim": 32,
     "full_attention_interval": 2,

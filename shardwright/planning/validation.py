@@ -33,8 +33,8 @@ def running(blueprint: Blueprint, device: str, tokens: int, resident: bool = Tru
         )
         step += backend.host_bytes(blueprint, layout, MAX_LOGITS_TOKENS, resident)
         # Attention copies a layer's keys and values to float32.
-        step += 4 * tokens * max(layer.values for layer in layout.kv_caches().values())
-        pages = cache.page_bytes(layout) * (tokens // PAGE + 2)
+        step += 4 * tokens * max((one.values for one in layout.kv_caches().values()), default=0)
+        pages = cache.total_bytes(layout, tokens // PAGE + 2)
         total += parallel.dp * (_loaded_bytes(blueprint, layout, resident) + step + pages)
     return total
 
