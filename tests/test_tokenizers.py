@@ -118,6 +118,11 @@ def save_as_qwen1(folder):
     tiny.save_as_qwen1(model, folder, auto_map={"AutoConfig": "configuration_qwen.QWenConfig"})
 
 
+def save_as_kimi(folder):
+    tiny.make("deepseek-v3", vocab_size=VOCAB, eos_token_id=None).save_pretrained(folder)
+    tiny.edit_json(folder / "config.json", drop=["bos_token_id"], model_type="kimi_k2")
+
+
 def save_as_baichuan(folder):
     model = tiny.make("llama", vocab_size=VOCAB, num_key_value_heads=6)
     tiny.save_as_baichuan(model, folder, "BaiChuanForCausalLM")
@@ -130,6 +135,7 @@ def save_as_baichuan(folder):
         (save_as_meta, vocabularies.llama3),
         (save_as_qwen1, vocabularies.qwen1),
         (save_as_baichuan, vocabularies.baichuan),
+        (save_as_kimi, vocabularies.kimi),
     ],
 )
 def test_files_that_transformers_cannot_read_encode_as_their_own_library_does(shop, save, write):

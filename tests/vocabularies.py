@@ -192,6 +192,29 @@ def qwen1(folder):
     return lambda text: encode(unicodedata.normalize("NFC", text)), ends
 
 
+def kimi(folder):
+    """Its added tokens leave gaps between their ids."""
+    ranks = tiktoken_file(folder / "tiktoken.model")
+    word, ending = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    pattern = rf"[\p{{Han}}]+|{word}{upper}*{lower}+{ending}|{word}{upper}+{lower}*{ending}|"
+    pattern += r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    offsets = {"[BOS]": 0, "[EOS]": 1, "<|im_end|>": 4, "<|open|>": 11, "[PAD]": 255}
+    ids = {name: len(ranks) + offset for name, offset in offsets.items()}
+    write_json(
+        folder / "tokenizer_config.json",
+        tokenizer_class="TikTokenTokenizer",
+        auto_map={"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        added_tokens_decoder={ids[t]: {"content": t, "special": t != "<|open|>"} for t in ids},
+        bos_token="[BOS]",
+        eos_token="[EOS]",
+        pad_token="[PAD]",
+    )
+    encoding = tiktoken.Encoding("test", pat_str=pattern, mergeable_ranks=ranks, special_tokens=ids)
+    return lambda text: encoding.encode(text, allowed_special="all"), [ids["[EOS]"]]
+
+
 def baichuan(folder):
     processor = sentencepiece_file(folder, add_dummy_prefix=False, user_defined_symbols=_MARKERS)
     write_json(

@@ -12,6 +12,7 @@ from transformers.models.auto import tokenization_auto
 from shardwright.models.families.tokenizers import (
     AUTO_TOKENIZER_OPTIONS,
     SENTENCEPIECE_ADDS_BOS,
+    TIKTOKEN_CLASSES,
     TIKTOKEN_FILES,
 )
 from shardwright.system import files
@@ -111,7 +112,11 @@ def _read_own_format(
     """
     end_tokens: tuple[str, ...] = ()
     complete = path.suffix == ".model" and settings.get("added_tokens_decoder")
-    if path.name in TIKTOKEN_FILES and readers.is_tiktoken(path) and not complete:
+    pattern = TIKTOKEN_CLASSES.get(settings.get("tokenizer_class", ""))
+    roles: readers.SpecialTokens = {}
+    if pattern and readers.is_tiktoken(path):
+        tokenizer = readers.read_numbered_tiktoken(path, pattern, settings)
+    elif path.name in TIKTOKEN_FILES and readers.is_tiktoken(path) and not complete:
         tokenizer, roles = readers.read_tiktoken(path, TIKTOKEN_FILES[path.name])
         end_tokens = TIKTOKEN_FILES[path.name].end_tokens
     elif path.suffix == ".model" and model_type in SENTENCEPIECE_ADDS_BOS:

@@ -3,8 +3,9 @@
 import base64
 import binascii
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import (
     AddedToken,
@@ -27,6 +28,14 @@ SpecialTokens = dict[str, str]
 _SPACE = "\u2581"
 
 
+class _Added(msgspec.Struct):
+    content: str
+    special: bool = False
+
+
+_AddedTokens = dict[Annotated[int, msgspec.Meta(ge=0, le=1 << 20)], _Added]
+
+
 def is_tiktoken(path: Path) -> bool:
     """Its lines are `base64 rank`. The name does not tell: SentencePiece uses the same one."""
     with path.open("rb") as file:
@@ -38,8 +47,7 @@ def is_tiktoken(path: Path) -> bool:
 
 
 def read_tiktoken(path: Path, rules: TiktokenRules) -> tuple[Tokenizer, SpecialTokens]:
-    converter: Any = TikTokenConverter
-    tokenizer = converter(vocab_file=str(path), pattern=rules.pattern).converted()
+    tokenizer = _tiktoken_vocabulary(path, rules.pattern)
     tokenizer.add_special_tokens(_special(rules.special_tokens))
     if rules.nfc:
         tokenizer.normalizer = normalizers.NFC()
@@ -48,6 +56,26 @@ def read_tiktoken(path: Path, rules: TiktokenRules) -> tuple[Tokenizer, SpecialT
         roles["bos_token"] = rules.bos_token
         _begin_with(tokenizer, rules.bos_token)
     return tokenizer, roles
+
+
+def read_numbered_tiktoken(path: Path, pattern: str, settings: dict[str, Any]) -> Tokenizer:
+    """The added tokens keep the ids in the settings. transformers would close the gaps in them."""
+    tokenizer = _tiktoken_vocabulary(path, pattern)
+    added = msgspec.convert(settings.get("added_tokens_decoder", {}), _AddedTokens, str_keys=True)
+    tokens = (
+        added.get(number) or _Added(f"<|reserved_token_{number}|>", special=True)
+        for number in range(tokenizer.get_vocab_size(), max(added, default=-1) + 1)
+    )
+    tokenizer.add_tokens(
+        [AddedToken(token.content, normalized=False, special=token.special) for token in tokens]
+    )
+    return tokenizer
+
+
+def _tiktoken_vocabulary(path: Path, pattern: str) -> Tokenizer:
+    converter: Any = TikTokenConverter
+    tokenizer: Tokenizer = converter(vocab_file=str(path), pattern=pattern).converted()
+    return tokenizer
 
 
 def read_sentencepiece(path: Path, add_bos: bool) -> tuple[Tokenizer, SpecialTokens]:

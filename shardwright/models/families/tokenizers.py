@@ -19,11 +19,12 @@ class TiktokenRules:
     nfc: bool = False
 
 
+_CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_NO_WORDS = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
 def _pattern(digits: str) -> str:
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
+    return "|".join([_CONTRACTIONS, r"[^\r\n\p{L}\p{N}]?\p{L}+", digits, _NO_WORDS])
 
 
 _LLAMA3 = TiktokenRules(
@@ -56,6 +57,22 @@ _QWEN1 = TiktokenRules(
 )
 
 TIKTOKEN_FILES = {rules.file: rules for rules in (_LLAMA3, _QWEN1)}
+
+
+def _kimi_pattern() -> str:
+    """Words split where their case changes, and Han characters keep to themselves."""
+    upper, lower = (
+        rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+    )
+    words = (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{letters}{_CONTRACTIONS}?"
+        for letters in (f"{upper}*{lower}+", f"{upper}+{lower}*")
+    )
+    return "|".join([r"\p{Han}+", *words, r"\p{N}{1,3}", _NO_WORDS])
+
+
+TIKTOKEN_CLASSES = {"TikTokenTokenizer": _kimi_pattern()}
+"""The split pattern, by `tokenizer_class`. Their settings list the added tokens by id."""
 
 SENTENCEPIECE_ADDS_BOS = {"meta-llama": True, "baichuan": False}
 """The model types whose own code calls SentencePiece, and whether it puts BOS before a prompt."""
