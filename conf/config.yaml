@@ -40,10 +40,12 @@ memory:
   gpu_fraction: 0.92  # of what is free
 
 validate:
-  text: null
+  text: null          # text, JSON Lines or Parquet: a path, or hf://datasets/OWNER/NAME/FILE
+  column: null
   window: 512
   windows: 16
-  max_kl: null
+  max_length: 20480   # of the sequence that passes each sliding window and trained length
+  max_kl: 1.0
 
 benchmark:
   batch_sizes: null

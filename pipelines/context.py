@@ -32,6 +32,8 @@ class Context:
         self.threads = job.threads
         self.memory = job.memory
         """This process's share of the host budget, in bytes."""
+        self.is_gated = job.stage.has_own_survey
+        """Whether the runner will apply the gate of this module's survey to the metrics."""
         self._job = job
         self._status = Status(pid=os.getpid())
         self._dependencies = Dependencies(imports=imported)

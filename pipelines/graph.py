@@ -1,7 +1,7 @@
 """Stages as a pipeline's YAML declares them, and the order in which they run."""
 
 import graphlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,11 @@ class Stage:
     """Stands in for the digests of its source file and of the modules that it imports."""
     survey: str | None = None
 
+    @property
+    def has_own_survey(self) -> bool:
+        """A function that replaces a built-in one inherits a survey that does not know it."""
+        return (self.survey or "").rpartition(".")[0] == self.target.rpartition(".")[0]
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -35,6 +40,10 @@ class Survey:
     """The reason not to run."""
     alone: bool = False
     """For a stage that takes timings: no other stage on this store may share its host."""
+    gate: Callable[[Mapping[str, Any]], None] | None = None
+    """Raises if the stage's metrics miss a limit. They stay in the store and in the record."""
+    keyed_settings: dict[str, Any] | None = None
+    """The settings without those that only the gate reads, so a new limit repeats no work."""
 
 
 def parse_stages(declared: Mapping[str, Mapping[str, Any] | None]) -> dict[str, Stage]:
@@ -74,7 +83,8 @@ def _stage(name: str, body: Mapping[str, Any]) -> Stage:
         body["_target_"],
         needs=tuple(body.get("needs", ())),
         settings=body.get("settings", {}),
-        files=tuple(file for file in body.get("files", ()) if file is not None),
+        # A remote file is the survey's to fetch and to identify.
+        files=tuple(file for file in body.get("files", ()) if file and "://" not in file),
         ranks=body.get("ranks"),
         version=body.get("version"),
         survey=body.get("survey"),

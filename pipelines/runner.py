@@ -8,7 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Set
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shardwright.pipelines import dependencies, host_probe, hosts, imports, monitor, targets
@@ -108,9 +108,13 @@ class Runner:
             entry.status = "skipped"
             entry.reason = survey.skip
             return
+        gate, keyed = None, stage
+        if stage.has_own_survey:
+            gate = survey.gate
+            keyed = replace(stage, settings=survey.keyed_settings or stage.settings)
         # Digest them only now: they may have been edited while earlier stages ran.
         contents = _file_digests(stage)
-        own_key = [self._own_key(stage), list(contents.values())]
+        own_key = [self._own_key(keyed), list(contents.values())]
         key = files.value_digest(
             [own_key, self._input_digests(stage), survey.identity, survey.ranks]
         )
@@ -133,6 +137,12 @@ class Runner:
         entry.metrics = artifact.metrics
         entry.artifact = directory.path
         entry.digest = artifact.digest
+        try:
+            if gate:
+                gate(artifact.metrics)
+        except ShardwrightError as error:
+            entry.status = "failed"
+            raise ShardwrightError(f"{stage.name} failed: {error}") from None
         self.artifacts[stage.name] = artifact
 
     def _cached(self, stage: Stage, directory: ArtifactDir) -> Artifact | None:

@@ -6,7 +6,7 @@ from typing import Any
 from shardwright.checkpoints import source as sources
 from shardwright.checkpoints import tokenizer_files
 from shardwright.checkpoints.convert import open_checkpoint
-from shardwright.engines.artifacts import MODEL, SOURCE, VIEWS, Inputs, Model
+from shardwright.engines.artifacts import CORRECTIONS, MODEL, SOURCE, VIEWS, Inputs, Model
 from shardwright.engines.folder import TOKENIZER
 from shardwright.models.config import Corrections
 from shardwright.pipelines.context import Context
@@ -61,6 +61,8 @@ def run(context: Context, adapter: str | None = None, **corrections: Any) -> dic
     )
     write_json(context.output / MODEL, model)
     write_json(context.output / VIEWS, checkpoint)
+    write_json(context.output / SOURCE, source)  # validate reads the source for itself
+    write_json(context.output / CORRECTIONS, Corrections(**corrections))
     metrics: dict[str, Any] = {
         "family": spec.family,
         "parameters": spec.parameter_count,

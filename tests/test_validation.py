@@ -88,8 +88,8 @@ def test_the_metrics_are_those_of_transformers(shop, llama):
 
 
 def test_an_engine_that_does_not_fit_is_streamed(shop, llama, monkeypatch):
-    for stage in (validate, benchmark):
-        monkeypatch.setattr(stage, "engine_fits", lambda *arguments: False)
+    monkeypatch.setattr(validate, "can_hold_probes", lambda *arguments: False)
+    monkeypatch.setattr(benchmark, "engine_fits", lambda *arguments: False)
     stages = shop.build("until=null", "parallel.tp=2", "parallel.pp=2").stages
     assert stages["validate"].metrics["streamed"]
     assert stages["validate"].metrics["logit_error"] < 1e-4

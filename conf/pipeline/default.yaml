@@ -10,7 +10,7 @@ stages:
   convert:
     _target_: shardwright.stages.convert.run
     survey: shardwright.stages.convert.survey
-    version: 4
+    version: 5
     needs: [download]
     settings:
       adapter: ${model.adapter}
@@ -50,7 +50,7 @@ stages:
   validate:
     _target_: shardwright.stages.validate.run
     survey: shardwright.stages.validate.survey
-    version: 3
+    version: 4
     needs: [convert, quantize, shard, build]
     files: ["${validate.text}"]
     settings:

@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from shardwright.pipelines.records import StageRecord
 from shardwright.reporting import differences
@@ -20,7 +21,7 @@ from shardwright.reporting.record import BuildRecord
 from shardwright.reporting.runs import Run
 from shardwright.system.resources import format_size
 
-_CHECK = "logits within {logit_error:.2%} (limit {logit_error_limit:.2%}) of {reference}"
+_CHECKS = {"prefill": "prefill", "decode": "decoding", "logit": "logits"}
 _QUALITY = (
     "perplexity {perplexity:.2f} (float {reference_perplexity:.2f}, {change:+.1%}), "
     "KL {kl:.4f}, top-1 agreement {top1_agreement:.1%}"
@@ -113,6 +114,15 @@ def _notes(record: BuildRecord) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
+def _check(metrics: dict[str, Any]) -> str:
+    figures = (
+        f"{title} {metrics[f'{name}_error']:.2%} (limit {metrics[f'{name}_error_limit']:.2%})"
+        for name, title in _CHECKS.items()
+        if f"{name}_error" in metrics
+    )
+    return f"{', '.join(figures)} from {metrics['reference']}"
+
+
 def _findings(record: BuildRecord) -> list[tuple[str, str]]:
     lines = [("note", note) for note in _notes(record)]
     if remarks := record.metrics("quantize").get("remarks"):
@@ -120,10 +130,8 @@ def _findings(record: BuildRecord) -> list[tuple[str, str]]:
         lines.append(("note", f"{name}: {remark} ({len(remarks)} remarks in result.json)"))
     if "logit_error" in (quality := record.metrics("validate")):
         change = quality["perplexity"] / quality["reference_perplexity"] - 1
-        lines += [("check", _CHECK.format(**quality))]
+        lines += [("check", _check(quality))]
         lines += [("quality", _QUALITY.format(**quality, change=change))]
-        if "note" in quality:
-            lines.append(("note", quality["note"]))
     speed = record.metrics("benchmark")
     for case in speed.get("cases", ()):
         shape = (

@@ -26,6 +26,7 @@ SOURCE, MODEL, VIEWS, SCHEME, BUILT = (
     "scheme.json",
     "built.json",
 )
+CORRECTIONS = "corrections.json"
 
 
 @dataclass(frozen=True)

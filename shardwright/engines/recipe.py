@@ -164,8 +164,10 @@ class ValidateSection(Section, frozen=True):
     """How the engine is compared with its reference."""
 
     text: Annotated[str, _text("the path of a text, JSON Lines or Parquet file")] | None
+    column: Annotated[str, _about("the name of a field of the validation data")] | None
     window: Annotated[int, _count(2, 131072, "the tokens of a window")]
     windows: Annotated[int, _count(1, 4096, "the most windows that are scored")]
+    max_length: Annotated[int, _count(64, 1 << 24, "the tokens of the longest probe")]
     max_kl: Annotated[float, Meta(ge=0, description="a number from 0 up: a limit on KL")] | None
 
 

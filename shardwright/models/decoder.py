@@ -1,6 +1,6 @@
 """The decoder as one rank runs it: the embedding, its pipeline stage's layers, and the head."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
@@ -51,7 +51,7 @@ class Decoder:
         self._layout, self._spec, self._runner = layout, layout.spec, runner
         self._shards = rank_parts(layout, runner.scheme)
         self._embedding = self._load(EMBEDDING) if layout.first else None
-        self._resident = list(self._load_layers()) if resident else None
+        self._resident = {layer: self._load_layer(layer) for layer in layout.layers if resident}
         if layout.last:
             self._head = runner.dense(head_block(self._spec, self._load(HEAD), self._embedding))
 
@@ -67,9 +67,8 @@ class Decoder:
         return first_layer_input(self._spec, self._embedding, rows, positions)
 
     def run_layers(self, hidden: Tensor, metadata: Any) -> Tensor:
-        for layer in self._resident or self._load_layers():
-            hidden = layer(hidden, metadata)
-            del layer  # a streamed layer is freed before the next one is loaded
+        for layer in self._layout.layers:
+            hidden = self._run_layer(layer, hidden, metadata)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -83,10 +82,10 @@ class Decoder:
     def _load(self, part: str) -> Weights[Tensor]:
         return weights_of(self._shards[part], self._runner.load(part))
 
-    def _load_layers(self) -> Iterator[Layer[Tensor]]:
-        return map(self._load_layer, self._layout.layers)
+    def _run_layer(self, layer: int, hidden: Tensor, metadata: Any) -> Tensor:
+        return (self._resident.get(layer) or self._load_layer(layer))(hidden, metadata)
 
-    def _load_layer(self, layer: int) -> Layer[Tensor]:
+    def _load_layer(self, layer: int, ops: Ops[Tensor] | None = None) -> Layer[Tensor]:
         weights = self._load(layer_part(layer))
-        context = LayerContext[Tensor](layer, self._layout.tp, weights, self._runner)
+        context = LayerContext[Tensor](layer, self._layout.tp, weights, ops or self._runner)
         return Layer(self._spec.layers[layer], context)

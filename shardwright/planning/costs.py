@@ -24,8 +24,8 @@ _TOKEN_FILE_BYTES = 75  # of a tokenizer's files for each token, as for SmolLM2
 
 
 def host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
-    ranks, window = blueprint.parallel.ranks, recipe.validate.window
-    resident = validation.engine_fits(blueprint, device, budget, window)
+    ranks, sizes = blueprint.parallel.ranks, (recipe.validate.window, recipe.validate.max_length)
+    resident = validation.can_hold_probes(blueprint, device, budget, *sizes)
     merges = recipe.model.adapter is not None
     needs = {
         "download": host.download(_is_from_hub(recipe)),
@@ -34,7 +34,7 @@ def host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -
         "shard": host.streaming(blueprint.scheme, ranks, budget, merges=merges),
         "export": host.streaming(blueprint.scheme, 1, budget, merges=merges),
         "build": host.build(ranks, backend_of(blueprint), recipe.target_gpu_is_here()),
-        "validate": validation.validating(blueprint, device, window, resident),
+        "validate": validation.validating(blueprint, device, resident, *sizes),
     }
     if validation.engine_fits(blueprint, device, budget):
         running = validation.running(blueprint, device, MAX_LOGITS_TOKENS)
@@ -59,7 +59,8 @@ def disk_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -
         "quantize": _quantize_disk(_settings(recipe), blueprint, device, budget),
         "shard": ranks(blueprint.parallel),
         "export": ranks(Parallel()),
-        "validate": validation.logits_disk_bytes(blueprint, checks.window, windows),
+        "validate": validation.logits_disk_bytes(blueprint, checks.window, windows)
+        + validation.trace_disk_bytes(blueprint, device, checks.max_length),
     }
 
 

@@ -29,6 +29,8 @@ class LoadOptions:
     max_batch_size: int | None = None
     kv_dtype: str | None = None
     dp: int | None = None
+    traced: bool = False
+    """Steps may ask for a `Trace`."""
 
     def apply(self, manifest: Manifest) -> Manifest:
         """The manifest with these limits and replicas in place of the build's."""

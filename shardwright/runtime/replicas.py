@@ -27,22 +27,26 @@ from shardwright.system import hardware
 from shardwright.system.errors import ShardwrightError
 
 
+def start_ranks(folder: Path, options: LoadOptions) -> tuple[Manifest, Executor]:
+    """Check the engine's files and start its ranks. The manifest has the options' limits."""
+    built = open_manifest(folder)
+    manifest = options.apply(built)
+    backend_of(built).check_limits(built.limits, manifest.limits)
+    device = hardware.settle_device(options.device or manifest.target.device)
+    options = replace(options, device=device)
+    if manifest.parallel.world == 1:
+        from shardwright.runtime.worker import LocalExecutor
+
+        return manifest, LocalExecutor(folder, manifest, options)
+    from shardwright.runtime.mpi_executor import MpiExecutor
+
+    return manifest, MpiExecutor(folder, manifest.parallel, options)
+
+
 class Replicas:
     @classmethod
     def start(cls, folder: Path, options: LoadOptions) -> Self:
-        """Check the engine's files and start its ranks."""
-        built = open_manifest(folder)
-        manifest = options.apply(built)
-        backend_of(built).check_limits(built.limits, manifest.limits)
-        device = hardware.settle_device(options.device or manifest.target.device)
-        options = replace(options, device=device)
-        if manifest.parallel.world == 1:
-            from shardwright.runtime.worker import LocalExecutor
-
-            return cls(manifest, LocalExecutor(folder, manifest, options))
-        from shardwright.runtime.mpi_executor import MpiExecutor
-
-        return cls(manifest, MpiExecutor(folder, manifest.parallel, options))
+        return cls(*start_ranks(folder, options))
 
     def __init__(self, manifest: Manifest, executor: Executor) -> None:
         self.manifest, self.worker_info = manifest, executor.worker_info
@@ -120,6 +124,12 @@ class Replicas:
     def abort(self, sequence: Sequence) -> None:
         for scheduler in self._schedulers:
             scheduler.remove(sequence)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """What a full cache does to a running sequence: it loses its blocks, and waits."""
+        for scheduler in self._schedulers:
+            if sequence in scheduler.running:
+                scheduler.preempt(sequence)
 
     def logits(self, tokens: list[int], decoded: int) -> Iterator[Array]:
         """In blocks of up to MAX_LOGITS_TOKENS rows. The last `decoded` tokens run as decodes."""

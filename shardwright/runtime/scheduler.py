@@ -61,7 +61,7 @@ class Scheduler:
                 work.append((sequence, count))
                 budget -= count
             elif sequence.rope_limit < len(sequence.tokens) < sequence.final_length:
-                self._preempt(sequence)  # to be computed again with new frequencies
+                self.preempt(sequence)  # to be computed again with new frequencies
         new_requests = []
         preempted = len(self.waiting) > queued
         while self.waiting and budget and len(work) < max_spans and not preempted:
@@ -96,12 +96,12 @@ class Scheduler:
         stop = sequence.num_computed_tokens + count
         while stop > sequence.num_allocated_tokens and not self.cache.allocate(sequence, stop):
             youngest = next(reversed(self.running))
-            self._preempt(youngest)
+            self.preempt(youngest)
             if youngest is sequence:
                 return False
         return True
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.waiting.appendleft(sequence)
 

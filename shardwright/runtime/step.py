@@ -47,6 +47,20 @@ class LogitsRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Trace:
+    """Asks the ranks to append some of a step's activations to the files in a folder."""
+
+    folder: str
+    rows: list[int]
+    """Of the step's tokens."""
+    sampled: list[int]
+    """The places in the step's `sampled` whose logits are kept."""
+    layers: list[int] | None = None
+    """Keep only what these layers' mixers take and give."""
+    skips_other_layers: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class SchedulerOutput:
     tokens: Array
     """int32 [3 + cache groups, tokens]: ids, positions, req_indices, then each group's block.
@@ -62,6 +76,7 @@ class SchedulerOutput:
     logits_request: LogitsRequest | None = None
     returns_logits: bool = False
     """Answer with every token's logits in place of samples."""
+    trace: Trace | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from shardwright.runtime.model_runner import ModelRunner
 from shardwright.runtime.request_state import RequestState
 from shardwright.runtime.sampler import PendingOutput, Sampler
 from shardwright.runtime.step import ModelOutput, SchedulerOutput, WorkerInfo
+from shardwright.runtime.tracing import TracingDecoder
 
 _GRAPH_BYTES_A_LAYER = 100_000  # that the driver takes for a captured graph, outside torch
 
@@ -53,7 +54,7 @@ class Worker:
         self._kv_cache = kv_cache = KVCache(self.cache_config, self.layout, device)
         with memory_profile.out_of_memory_explained(device_info):
             runner = runner_type(folder, manifest, self.layout, device, collectives, kv_cache)
-            self._load(runner, options.resident)
+            self._load(runner, options)
             kv_cache.allocate(pages=1)  # the null block, for dummy steps
             graphs = self._new_graphs() if options.resident and runner.capturable else None
             graph_bytes = self._warm_up(graphs) if graphs else 0
@@ -87,8 +88,12 @@ class Worker:
             self._collectives.receive(self._received[:count])
         # A graph samples for every row, so a prompt's lone token that gets no sample cannot use it.
         decodes = count == len(step.lengths) and (step.returns_logits or count == len(step.sampled))
+        if self._tracer:
+            self._tracer.begin_step(step.trace)
         if self._graphs and decodes:
             hidden, sampled = self._graphs.replay(step.tokens)
+            if self._tracer:
+                self._tracer.save_replayed()
         else:
             hidden, sampled = self._run_eagerly(step), None
         if not self.layout.last:
@@ -100,9 +105,12 @@ class Worker:
             return PendingOutput(sampled=Download(sampled[:count]))
         return self._sample_eagerly(step, hidden, sampled)
 
-    def _load(self, runner: ModelRunner, resident: bool) -> None:
+    def _load(self, runner: ModelRunner, options: LoadOptions) -> None:
         spec, limits = self._manifest.spec, self._manifest.limits
-        self._decoder = Decoder(self.layout, runner, resident)
+        self._tracer = None
+        if options.traced:
+            self._tracer = TracingDecoder(self.layout, runner, options.resident)
+        self._decoder = self._tracer or Decoder(self.layout, runner, options.resident)
         self._requests = RequestState(self.layout, self.cache_config, self._device)
         self._sampler = Sampler(self._decoder.logits, runner.kernels.sample, self._requests.sampler)
         self._received = torch.zeros(

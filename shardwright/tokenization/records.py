@@ -16,6 +16,8 @@ Document = str | list[int]
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 
 _COLUMNS = ("text", "messages", "conversations", "conversation", "input_ids", "prompt", "content")
+_MESSAGE_KEYS = ("name", "reasoning_content", "thinking", "tool_calls", "tool_call_id")
+_ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 _PARQUET_ROWS = 32
 _PARQUET_BUFFER_BYTES = 1 << 20
 
@@ -47,6 +49,27 @@ class _Turn(msgspec.Struct):
 
 def documents(path: Path, column: str | None, column_setting: str) -> Iterator[Document]:
     """The text or the token ids of each record that has any. A chat's turns are joined."""
+    return (document for _, _, document in _values(path, column, column_setting))
+
+
+def chats(
+    path: Path, column: str | None, column_setting: str
+) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Where each chat is, and its messages in OpenAI's form. None if the file begins otherwise."""
+    if path.suffix.lower() not in SUFFIXES:
+        return
+    for number, (where, value, _) in enumerate(_values(path, column, column_setting)):
+        if _is_chat(value):
+            yield where, [_message(turn) for turn in value]
+        elif number == 0:
+            return
+        else:
+            raise ShardwrightError(f"{where} is no chat, and those before it are. Keep to one.")
+
+
+def _values(
+    path: Path, column: str | None, column_setting: str
+) -> Iterator[tuple[str, Any, Document]]:
     for where, record in _records(path):
         key = column or next((name for name in _COLUMNS if name in record), _COLUMNS[0])
         if key not in record:
@@ -60,11 +83,21 @@ def documents(path: Path, column: str | None, column_setting: str) -> Iterator[D
                 f"{where}: '{key}' is neither text, chat messages nor token ids."
             ) from None
         if document:
-            yield document
+            yield where, record[key], document
+
+
+def _is_chat(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _message(turn: dict[str, Any]) -> dict[str, Any]:
+    role = str(turn.get("role") or turn.get("from") or "user")
+    kept = {key: turn[key] for key in _MESSAGE_KEYS if key in turn}
+    return kept | {"role": _ROLES.get(role, role), "content": msgspec.convert(turn, _Turn).text}
 
 
 def _document(value: object) -> Document | None:
-    if isinstance(value, list) and value and isinstance(value[0], dict):
+    if _is_chat(value):
         return "\n".join(turn.text for turn in msgspec.convert(value, list[_Turn]))
     document: Document | None = msgspec.convert(value, Document | None)
     return document

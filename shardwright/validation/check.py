@@ -1,8 +1,10 @@
-"""The two questions of validation: is the engine right, and what did quantization cost?"""
+"""The two questions of validation: is the engine right, and what did quantization cost?
 
+The engine runs first and leaves its results on disk, so it is never in memory with the reference.
+"""
+
+import contextlib
 import gc
-import math
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,152 +12,103 @@ from typing import Any
 import numpy as np
 
 from shardwright.backends.registry import backend_of
-from shardwright.engines.folder import TOKENIZER, read_manifest
-from shardwright.engines.manifest import Manifest
+from shardwright.engines.folder import read_manifest
 from shardwright.formats.floats import Array
-from shardwright.kernels.operands import PAGE
-from shardwright.quantization.quantized import QuantizedCheckpoint
-from shardwright.runtime.engine import Engine
+from shardwright.runtime.load_options import LoadOptions
+from shardwright.runtime.probe_plan import ProbePlan
+from shardwright.runtime.prompts import Prompts
+from shardwright.runtime.replicas import Replicas, start_ranks
 from shardwright.system.errors import ShardwrightError
 from shardwright.system.progress import Advance, Progress
 from shardwright.tokenization.datasets import Dataset
-from shardwright.tokenization.tokenizer import load_tokenizer
-from shardwright.validation import samples
-
-_DECODED = 8  # the last tokens of a window go through the decoding path
-_NOISE_FACTOR = 3.0
-_FLOAT32_ERROR = 2e-4
-_LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}
-_WINDOWS_AT_ONCE = {"cpu": 1, "cuda": 4}
+from shardwright.validation import samples, source_config
+from shardwright.validation.probes import NOT_FINITE, run_probes
+from shardwright.validation.source_config import Original
 
 
 @dataclass(frozen=True)
 class Settings:
     text: str | None
+    column: str | None
     window: int
     windows: int
-    max_kl: float | None
+    max_length: int
 
 
 def validate(
     folder: Path,
-    source: QuantizedCheckpoint,
+    original: Original,
     settings: Settings,
     device: str,
     resident: bool,
     scratch: Path,
     progress: Progress,
 ) -> dict[str, Any]:
-    """The metrics of the engine in `folder`. Raises if it fails either check."""
-    manifest = read_manifest(folder)
-    tokenizer = load_tokenizer(folder / TOKENIZER, manifest.tokenizer)
+    """The metrics of the engine in `folder`. `gate.enforce` says whether they pass."""
+    manifest, config = read_manifest(folder), original.config
+    prompts = Prompts.of(folder, manifest)
     length = min(settings.window, manifest.limits.max_seq_len)
-    text = Dataset.locate(settings.text, "validate.text") if settings.text else None
-    windows = samples.windows(tokenizer, text, manifest.spec.vocab, length, settings.windows)
-    work = windows.size * manifest.spec.parameter_count
-    advance = progress(1.5 * work)
-    spool = scratch / "logits"
-    _spool_logits(folder, windows, spool, device, resident, lambda share: advance(share * work / 2))
+    data = None
+    if settings.text:
+        data = Dataset.locate(settings.text, "validate.text", settings.column)
+    windows, is_chat = samples.windows(prompts, data, length, settings.windows)
+    plan = ProbePlan.of(
+        manifest,
+        device,
+        resident,
+        settings.max_length,
+        source_config.boundaries(config),
+        config.get("layer_types") or (),
+    )
+    advance, spool = progress(4), scratch / "logits"
+    # On a GPU the cache is sized as it will be in service. A replica is like any other.
+    pages = None if device == "cuda" and resident else plan.cache_pages(manifest, length)
+    options = LoadOptions(device=device, cache_pages=pages, resident=resident, dp=1, traced=True)
+    loaded, ranks = start_ranks(folder, options)
+    with contextlib.closing(ranks):
+        text = samples.probe_tokens(prompts)
+        probes = list(run_probes(loaded, ranks, plan, text, scratch / "traces", resident))
+        advance(1)
+        # This also waits for every rank to have written its part of the traces.
+        _spool_logits(Replicas(loaded, ranks), windows, spool, advance)
+    del ranks
     gc.collect()
-    totals, reference = _compare(manifest, source, windows, spool, device, advance)
-    metrics = _metrics(totals, windows) | {"reference": reference, "streamed": not resident}
-    metrics["text"] = (settings.text or "built-in") if tokenizer else "seeded token ids"
-    metrics |= backend_of(manifest).validation_metrics(manifest.target, device)
-    _gate(metrics, settings)
+
+    from shardwright.validation.measure import EngineResults, measure
+    from shardwright.validation.text import check_text
+
+    checked = check_text(prompts, original.tokenizer_folder(scratch / "tokenizer"), config)
+    has_tokenizer = prompts.tokenizer is not None
+    del prompts
+    results = EngineResults(manifest, plan, probes, windows, spool)
+    metrics = measure(results, original, device, lambda share: advance(2 * share))
+    metrics |= {
+        "faults": checked.faults + metrics["faults"],
+        "fault_count": len(checked.faults) + metrics["fault_count"],
+        "tokenizer_reference": checked.reference,
+        "chat_checked": checked.chat,
+        "streamed": not resident,
+        "text": settings.text or ("built-in" if has_tokenizer else "seeded token ids"),
+        "chat_text": is_chat,
+        **backend_of(manifest).validation_metrics(manifest.target, device),
+    }
+    if has_tokenizer and not checked.reference:
+        _note(metrics, "The token ids were not checked: nothing else here reads this tokenizer.")
+    if edge := next((one for one in plan.boundaries if one >= metrics["longest_sequence"]), None):
+        remedy = " Raise validate.max_length." if edge >= settings.max_length else ""
+        _note(metrics, f"Positions past {edge} were not validated.{remedy}")
     return metrics
 
 
-def _spool_logits(
-    folder: Path,
-    windows: Array,
-    spool: Path,
-    device: str,
-    resident: bool,
-    advance: Advance,
-) -> None:
-    """The logits wait on disk, so the engine and the reference are never in memory together."""
-    pages = math.ceil(windows.shape[1] / PAGE) + 1
-    with (
-        Engine.load(folder, device=device, cache_pages=pages, resident=resident) as engine,
-        spool.open("wb") as file,
-    ):
+def _spool_logits(replicas: Replicas, windows: Array, spool: Path, advance: Advance) -> None:
+    with spool.open("wb") as file:
         for window in windows.tolist():
-            for logits in engine.logits(
-                window, decoded=min(_DECODED if resident else 1, len(window) - 1)
-            ):
+            for logits in replicas.logits(window, decoded=0):
                 if not np.isfinite(logits).all():
-                    raise ShardwrightError(
-                        "The engine's logits are not finite. If model.dtype is float16, the "
-                        "activations overflow it: use bfloat16 or auto."
-                    )
+                    raise ShardwrightError(NOT_FINITE)
                 logits.tofile(file)
                 advance(len(logits) / windows.size)
 
 
-def _compare(
-    manifest: Manifest,
-    source: QuantizedCheckpoint,
-    windows: Array,
-    spool: Path,
-    device: str,
-    advance: Advance,
-) -> tuple[dict[str, float], str]:
-    import torch
-
-    from shardwright.validation.reference import Reference, Variant
-    from shardwright.validation.scores import score
-
-    spec, length = manifest.spec, windows.shape[1]
-    cache_dtype = manifest.limits.cache_dtype(spec)
-    changed = bool(manifest.scheme.formats) or any(
-        v.dtype != spec.dtype for v in source.checkpoint.views.values()
-    )
-    rounds = manifest.scheme.quantizes_activations or cache_dtype != "float32"
-    roles = [Variant(False, False), Variant(changed, False), Variant(changed, rounds)]
-    variants = list(dict.fromkeys(roles))
-    reference = Reference(source, variants, cache_dtype, length, torch.device(device), advance)
-    ids, totals = torch.from_numpy(windows), Counter[str]()
-    chunk = max(128, _LOGITS_AT_ONCE[device] // spec.vocab)
-    with spool.open("rb") as file:
-        for group in ids.split(_WINDOWS_AT_ONCE[device]):
-            hidden = reference.hidden_states(group).flatten(1, 2)
-            following = torch.nn.functional.pad(group[:, 1:], (0, 1), value=-1).flatten().to(device)
-            for states, targets in zip(
-                hidden.split(chunk, dim=1), following.split(chunk), strict=True
-            ):
-                logits = reference.logits(states)
-                engine = np.fromfile(file, np.float32, logits[0].numel()).reshape(len(targets), -1)
-                floats, exact, rounded = (logits[variants.index(role)] for role in roles)
-                totals.update(
-                    score(torch.from_numpy(engine).to(device), floats, exact, rounded, targets)
-                )
-    return dict(totals), reference.name
-
-
-def _metrics(totals: dict[str, float], windows: Array) -> dict[str, Any]:
-    tokens, predicted = windows.size, windows.size - len(windows)
-    noise = math.sqrt(totals["noise"] / tokens)
-    return {
-        "perplexity": math.exp(min(totals["loss"] / predicted, 700)),
-        "reference_perplexity": math.exp(min(totals["reference_loss"] / predicted, 700)),
-        "kl": max(totals["kl"] / tokens, 0.0),
-        "top1_agreement": totals["agreeing"] / tokens,
-        "logit_error": math.sqrt(totals["error"] / tokens),
-        "logit_error_limit": _NOISE_FACTOR * noise + _FLOAT32_ERROR,
-        "tokens": tokens,
-    }
-
-
-def _gate(metrics: dict[str, Any], settings: Settings) -> None:
-    if not metrics["logit_error"] <= metrics["logit_error_limit"]:
-        raise ShardwrightError(
-            f"The engine disagrees with {metrics['reference']} on the same weights: its logits are "
-            f"off by {metrics['logit_error']:.2%}, where rounding explains up to "
-            f"{metrics['logit_error_limit']:.2%}. No engine was published. Try force=shard, and "
-            "report a bug if it stays."
-        )
-    if settings.max_kl is not None and metrics["kl"] > settings.max_kl:
-        raise ShardwrightError(
-            f"The engine is correct, but its KL from the float model is {metrics['kl']:.4g}, over "
-            f"validate.max_kl={settings.max_kl}. Use more bits or a smaller quantize.group_size."
-        )
+def _note(metrics: dict[str, Any], sentence: str) -> None:
+    metrics.setdefault("notes", []).append(sentence)

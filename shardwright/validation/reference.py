@@ -1,255 +1,245 @@
-"""The reference: transformers' own model in float32, with its weights read as they are reached.
+"""The reference: transformers' own model in float32, a layer at a time.
 
-It runs several variants of the weights at once, stacked along the batch.
+Its weights are read as they are reached, so its memory does not grow with the model.
 """
 
 import copy
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+from transformers.pytorch_utils import Conv1D
 
-from shardwright.checkpoints import loading, reading
-from shardwright.checkpoints.names import bare_name
-from shardwright.checkpoints.stored import View
-from shardwright.formats.weights import WeightFormat, storage_dtype
-from shardwright.kernels.linear import fake_quantize
-from shardwright.models.families import equivalents
-from shardwright.models.families.family import Family
-from shardwright.models.families.keys import Config
-from shardwright.models.families.registry import family_of
-from shardwright.models.tensors import TensorSpec
-from shardwright.quantization.quantized import QuantizedCheckpoint
-from shardwright.system.progress import Advance
-from shardwright.validation import blocked_attention
+from shardwright.validation import blocked_attention, publishers
+from shardwright.validation.experts import ExpertsRunner, experts_of
+from shardwright.validation.matrices import Matrix
+from shardwright.validation.parameters import Parameter, Parameters
+from shardwright.validation.rounding import Rounding
+from shardwright.validation.source_config import Config
+from shardwright.validation.weight_cache import WeightCache
 
-_BLOCK_VALUES = 1 << 21
-_ENDS = ("tokens", "logits")
-_IGNORED_KEYS = (
-    "architectures",
-    "auto_map",
-    "compression_config",
-    "dtype",
-    "pad_token_id",
-    "quantization_config",
-    "return_dict",
-    "tie_word_embeddings",
-    "torch_dtype",
-)
+LINEARS = (nn.Linear, Conv1D)
 
 
-@dataclass(frozen=True)
-class Variant:
-    quantized: bool
-    """It has the engine's weights, dequantized, in place of the source's."""
-    rounded: bool
-    """It rounds activations where a plain implementation in the engine's precisions would."""
+class StopLayer(Exception):
+    """Ends a forward pass once what was wanted of it is known."""
 
 
-@dataclass(frozen=True)
-class _Piece:
-    """A canonical tensor, and the rows that it has in a parameter of the reference."""
+@dataclass
+class Pass:
+    """Sequences on their way through the model."""
 
-    tensor: TensorSpec
-    view: View
-    places: Tensor
+    is_real: Tensor | None
+    """[sequences, tokens] for a pass beside the engine, whose weights it then has. Its batch holds
+    each sequence twice: the second half is rounded. None for the source's weights, exactly."""
+    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    """What the model hands each layer beside the residual stream."""
+
+    @property
+    def beside_engine(self) -> bool:
+        return self.is_real is not None
 
 
 class Reference:
     def __init__(
         self,
-        source: QuantizedCheckpoint,
-        variants: Sequence[Variant],
-        cache_dtype: str,
-        length: int,
+        model: Any,
+        config: Config,
+        parameters: Parameters,
+        rounding: Rounding,
         device: torch.device,
-        advance: Advance,
     ) -> None:
-        self._source, self._variants = source, variants
-        self._device, self._advance = device, advance
-        spec, config = source.checkpoint.spec, source.checkpoint.config
-        self._dtype, self._cache_dtype = getattr(torch, spec.dtype), getattr(torch, cache_dtype)
-        family, self._extras = family_of(config), {}
-        equivalent = family.equivalent(spec, length)
-        self._model = _empty_model(*(equivalent or (family, config)), device)
-        self.name = f"transformers {transformers.__version__} {type(self._model).__name__}"
-        if equivalent:
-            self._extras = equivalents.adapt(self._model, spec, length, device)
-            self.name += equivalents.description(spec)
-        self._fill(self._pieces(equivalent))
-
-    @torch.inference_mode()
-    def hidden_states(self, windows: Tensor) -> Tensor:
-        """[variants, windows, tokens, hidden], after the last norm."""
-        ids = windows.to(self._device).repeat(len(self._variants), 1)
-        hidden: Tensor = self._model.base_model(input_ids=ids, use_cache=False, **self._extras)[0]
-        return hidden.view(len(self._variants), *windows.shape, -1)
-
-    @torch.inference_mode()
-    def logits(self, hidden: Tensor) -> Tensor:
-        """By the model's own forward pass, which may cap or scale them, with its layers skipped."""
-        output = BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=hidden)
-        with patch.object(self._model.base_model, "forward", return_value=output):
-            logits: Tensor = self._model(inputs_embeds=hidden).logits
-        return logits
-
-    def _pieces(self, equivalent: tuple[Family, Config] | None) -> dict[str, list[_Piece]]:
-        """By parameter. Rows go back where the checkpoint had them, so a wrong mapping shows."""
-        checkpoint, pieces = self._source.checkpoint, defaultdict(list)
-        for tensor in checkpoint.spec.tensors():
-            view = checkpoint.views[tensor.name]
-            places = np.arange(view.shape[0])
-            if tensor.module in _ENDS:  # a tied model stores these two under one name
-                name = f"{tensor.module}.weight"
-            elif equivalent:
-                family, config = equivalent
-                name = f"{family.origin_of(tensor, config, checkpoint.spec).module}.{tensor.kind}"
-            else:
-                name, places = view.name, reading.stored_rows(view, range(len(places)))
-            pieces[name].append(_Piece(tensor, view, torch.from_numpy(places).to(self._device)))
-        return pieces
-
-    def _fill(self, pieces: dict[str, list[_Piece]]) -> None:
-        """Give each module with a weight a forward pass that reads it."""
-        embeddings = self._model.get_input_embeddings(), self._model.get_output_embeddings()
-        ends = dict(zip(embeddings, _ENDS, strict=True))
-        for full_name, module in self._model.named_modules():
-            if not isinstance(getattr(module, "weight", None), Tensor):
-                continue
-            name = ends.get(module) or bare_name(full_name)
-            weights = pieces.pop(f"{name}.weight")
-            biases = self._vectors(pieces.pop(f"{name}.bias", []))
+        self.name = f"transformers {transformers.__version__} {type(model).__name__}"
+        self.parameters, self.rounding, self.device = parameters, rounding, device
+        self.rope_scales_past = _rope_scales_past(model.config)
+        """The length past which rope's frequencies depend on the sequence's."""
+        self._model, self._config, self._weights = model, config, WeightCache(device)
+        if publishers.lacks_class(config):
+            self.name += publishers.description(config)
+            self.rope_scales_past = publishers.rope_scales_past(config) or self.rope_scales_past
+        base = model.base_model
+        self.layers: nn.ModuleList = base.layers if hasattr(base, "layers") else base.h
+        self.names = {module: name for name, module in model.named_modules()}
+        self.has_attention_interface = (
+            model.config._attn_implementation == blocked_attention.IMPLEMENTATION
+        )
+        self._pass, self._returns_tuple = Pass(None), False
+        self._found: dict[tuple[str, int | None], Parameter] = {}
+        self._installed: set[nn.Module] = set()
+        self._stored = set(model.state_dict())
+        self.experts = ExpertsRunner(self._load_expert, rounding)
+        for module in model.modules():
             if isinstance(module, nn.Embedding):
-                module.forward = partial(self._embed, module, weights[0].view)  # type: ignore[method-assign]
-            elif module.weight.ndim == 2:
-                module.forward = partial(self._multiply, weights, biases)
-            else:
-                module.forward = partial(self._normalize, module, self._vectors(weights), biases)
-        assert not pieces, f"the reference has no place for {list(pieces)}"
+                module.forward = partial(self._embed, module)  # type: ignore[method-assign]
+            elif isinstance(module, LINEARS):
+                module.forward = partial(self._multiply, module)  # type: ignore[method-assign]
+        for router, experts in experts_of(model):
+            self.experts.attach(router, experts)
 
-    def _embed(self, embedding: nn.Embedding, table: View, ids: Tensor) -> Tensor:
+    def start(self, ids: Tensor, own: Pass, rope_length: int | None = None) -> Tensor:
+        """The first layer's input. The model runs with its layers skipped, for their arguments."""
+        inputs: list[Tensor] = []
+        length = rope_length or ids.shape[1]
+
+        def skip(hidden: Tensor, *arguments: Any, **options: Any) -> Tensor:
+            if publishers.lacks_class(self._config):
+                publishers.layer_options(self._config, self._model.config, options, length)
+            inputs.append(hidden)
+            own.arguments.append((arguments, options))
+            if len(inputs) == len(self.layers):
+                raise StopLayer
+            return inputs[0]
+
+        with self._without_layers(own, skip), self._rope_at(length), suppress(StopLayer):
+            self._model.base_model(input_ids=ids.to(self.device), use_cache=False)
+        return inputs[0]
+
+    def run_layer(self, number: int, hidden: Tensor, own: Pass) -> Tensor:
+        layer, (arguments, options) = self.layers[number], own.arguments[number]
+        if own.beside_engine and self.has_attention_interface and not hasattr(layer, "linear_attn"):
+            options = options | {"as_cached": self._as_cached}
+        self._enter(own, layer.modules())
+        output = layer(hidden, *arguments, **options)
+        self._returns_tuple = isinstance(output, tuple)
+        result: Tensor = output[0] if self._returns_tuple else output
+        return result
+
+    def logits(self, hidden: Tensor, own: Pass) -> Tensor:
+        """From the last layer's [tokens, hidden], by the model's own norm, head, cap and scale."""
+        output = (hidden[:, None],) if self._returns_tuple else hidden[:, None]
+        ids = hidden.new_zeros(len(hidden), 1, dtype=torch.long)
+        with self._without_layers(own, lambda *arguments, **options: output):
+            logits: Tensor = self._model(input_ids=ids, use_cache=False).logits
+        return logits[:, 0]
+
+    def forget_weights(self) -> None:
+        self._weights.clear()
+        self._found.clear()
+        for module in self._installed:
+            for name, value in self._vectors_of(module):
+                _set(module, name, value.to("meta"))
+        self._installed.clear()
+
+    def matrix_of(self, linear: nn.Module) -> Matrix:
+        """A linear layer's weight in the engine."""
+        return self._parameter(linear, "weight").engine
+
+    @contextmanager
+    def _without_layers(self, own: Pass, stand_in: Callable[..., Any]) -> Iterator[None]:
+        inside = set(self.layers.modules())
+        self._enter(own, (module for module in self.names if module not in inside))
+        with ExitStack() as stack:
+            for layer in self.layers:
+                stack.enter_context(patch.object(layer, "forward", stand_in))
+            yield
+
+    @contextmanager
+    def _rope_at(self, length: int) -> Iterator[None]:
+        """As the engine does, keep the frequencies of the length at the sequence's prefill."""
+        if _rope_scales_past(self._model.config) is None:
+            yield
+            return
+        rotary = self._model.base_model.rotary_emb
+        unused = copy.deepcopy(rotary)
+
+        def forward(x: Tensor, position_ids: Tensor, *arguments: Any, **options: Any) -> Any:
+            fixed = copy.deepcopy(unused)
+            fixed(x, torch.full_like(position_ids, length - 1), *arguments, **options)
+            types = fixed.rope_type
+            fixed.rope_type = (
+                "default" if isinstance(types, str) else dict.fromkeys(types, "default")
+            )
+            return fixed(x, position_ids, *arguments, **options)
+
+        with patch.object(rotary, "forward", forward):
+            yield
+
+    def _enter(self, own: Pass, modules: Iterator[nn.Module]) -> None:
+        """Give these modules their vectors and small matrices, in the pass's version."""
+        self._pass, self.experts.is_real = own, own.is_real
+        for module in modules:
+            for name, empty in self._vectors_of(module):
+                blocks = self._weights.blocks(self._version(self._parameter(module, name)))
+                _set(module, name, torch.cat(list(blocks)).view(empty.shape))
+                self._installed.add(module)
+
+    def _vectors_of(self, module: nn.Module) -> list[tuple[str, Tensor]]:
+        """Its stored tensors, but for those that are read in parts."""
+        if isinstance(module, nn.Embedding) or self.experts.runs(module):
+            return []
+        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        return [
+            (name, value)
+            for name, value in own
+            if f"{self.names[module]}.{name}" in self._stored
+            and not (name == "weight" and isinstance(module, LINEARS))
+        ]
+
+    def _parameter(self, module: nn.Module, name: str, expert: int | None = None) -> Parameter:
+        key = f"{self.names[module]}.{name}", expert
+        if key not in self._found:
+            is_matrix = getattr(module, name).ndim == (2 if expert is None else 3)
+            transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+            self._found[key] = self.parameters.get(*key, transposed=is_matrix and transposed)
+        return self._found[key]
+
+    def _version(self, parameter: Parameter) -> Matrix:
+        return parameter.engine if self._pass.beside_engine else parameter.source
+
+    def _load_expert(self, module: nn.Module, name: str, expert: int) -> tuple[Tensor, Parameter]:
+        parameter = self._parameter(module, name, expert)
+        return torch.cat(list(self._weights.blocks(self._version(parameter)))), parameter
+
+    def _embed(self, embedding: nn.Embedding, ids: Tensor) -> Tensor:
         """The module's own forward pass, which may scale, on a table of only the rows in use."""
+        table = self._version(self._parameter(embedding, "weight"))
         distinct, where = ids.unique(return_inverse=True)
-        embedding.weight = nn.Parameter(loading.look_up(table, distinct), requires_grad=False)
+        rows = [table.read(range(row, row + 1)) for row in distinct.tolist()]
+        _set(embedding, "weight", torch.cat(rows).to(self.device).float())
         return type(embedding).forward(embedding, where)
 
-    def _vectors(self, pieces: list[_Piece]) -> Tensor | None:
-        """[variants, length]. Calibration may have scaled the engine's."""
-        if not pieces:
-            return None
-        length = sum(len(piece.places) for piece in pieces)
-        vectors = torch.empty(len(self._variants), length, device=self._device)
-        for piece in pieces:
-            for vector, variant in zip(vectors, self._variants, strict=True):
-                view = self._source.view(piece.tensor) if variant.quantized else piece.view
-                vector[piece.places] = loading.load(view, range(view.shape[0]), self._device)[:, 0]
-        return vectors
+    def _multiply(self, linear: nn.Module, x: Tensor) -> Tensor:
+        parameter, is_real = self._parameter(linear, "weight"), self._pass.is_real
+        matrix, rows = self._version(parameter), x.reshape(-1, x.shape[-1])
+        outputs = linear.nf if isinstance(linear, Conv1D) else linear.out_features
+        real = None
+        if is_real is not None and len(rows) == 2 * is_real.numel():
+            real = is_real.flatten().repeat(2)
+            rows = rows[real]  # a copy, without the padding
+            half = slice(len(rows) // 2, None)
+            rows[half] = self.rounding.multiplied(rows[half], parameter.format)
+        y = self._weights.multiply(rows, matrix, outputs)
+        if linear.bias is not None:
+            y += linear.bias
+        if real is not None:
+            y[half] = self.rounding.stored(y[half])
+            if len(y) < len(real):
+                y = y.new_zeros(len(real), outputs).index_put_((real,), y)
+        return y.view(*x.shape[:-1], outputs)
 
-    def _normalize(
-        self, norm: nn.Module, weights: Tensor | None, biases: Tensor | None, x: Tensor
-    ) -> Tensor:
-        self._round_in_place(x)
-        outputs = []
-        for number, part in enumerate(x.chunk(len(self._variants))):
-            for name, vectors in (("weight", weights), ("bias", biases)):
-                if vectors is not None:
-                    setattr(norm, name, nn.Parameter(vectors[number], requires_grad=False))
-            outputs.append(type(norm).forward(norm, part))
-        return torch.cat(outputs)
-
-    def _multiply(self, pieces: list[_Piece], biases: Tensor | None, x: Tensor) -> Tensor:
-        stacked = x.reshape(len(self._variants), -1, x.shape[-1])
-        y = x.new_empty(*stacked.shape[:2], sum(len(piece.places) for piece in pieces))
-        for piece in pieces:
-            format = self._source.scheme.format_of(piece.tensor)
-            inputs = [
-                self._input(part, variant, format)
-                for part, variant in zip(stacked, self._variants, strict=True)
-            ]
-            for rows, exact, engine in self._blocks(piece, format is not None):
-                places = piece.places[rows.start : rows.stop]
-                for number, variant in enumerate(self._variants):
-                    y[number].index_copy_(
-                        1, places, inputs[number] @ (engine if variant.quantized else exact).T
-                    )
-                self._advance(exact.numel() * stacked.shape[1])
-        if biases is not None:
-            y += biases[:, None]
-        self._round_in_place(y)
-        if self._cache_dtype.itemsize == 1:
-            self._round_as_cached(y, pieces)
-        return y.view(*x.shape[:-1], -1)
-
-    def _blocks(self, piece: _Piece, quantized: bool) -> Iterator[tuple[range, Tensor, Tensor]]:
-        size = _BLOCK_VALUES * (8 if self._device.type == "cuda" else 1)
-        for rows in reading.row_blocks(range(len(piece.places)), piece.view.shape[1], size):
-            engine = (
-                torch.from_numpy(self._source.dequantized(piece.tensor, rows)).to(self._device)
-                if quantized
-                else None
-            )
-            if engine is not None and piece.view.scales:  # the source has no other weights
-                yield rows, engine, engine
-                continue
-            exact = loading.load(piece.view, rows, self._device)
-            if engine is None and piece.view.dtype != self._source.checkpoint.spec.dtype:
-                engine = exact.to(self._dtype).float()
-            yield rows, exact, exact if engine is None else engine
-
-    def _input(self, x: Tensor, variant: Variant, format: WeightFormat | None) -> Tensor:
-        if not variant.rounded:
-            return x
-        x = x.to(self._dtype).float()
-        if format and format.activations:
-            return fake_quantize(x, getattr(torch, storage_dtype(format.activations)))
-        return x
-
-    def _round_in_place(self, x: Tensor) -> None:
-        for part, variant in zip(x.chunk(len(self._variants)), self._variants, strict=True):
-            if variant.rounded:
-                part.copy_(part.to(self._dtype))
-
-    def _round_as_cached(self, y: Tensor, pieces: list[_Piece]) -> None:
-        layers = self._source.checkpoint.spec.layers
-        for part, variant in zip(y, self._variants, strict=True):
-            for piece in pieces:
-                if variant.rounded and piece.tensor.module in ("k", "v"):
-                    size = layers[piece.tensor.layer or 0].mixer.head_dim
-                    heads = part[:, piece.places].reshape(-1, size)
-                    part[:, piece.places] = fake_quantize(heads, self._cache_dtype).view(
-                        len(part), -1
-                    )
+    def _as_cached(self, heads: Tensor) -> Tensor:
+        if self.rounding.cache_dtype.itemsize > 1:
+            return heads
+        exact, rounded = heads.chunk(2)
+        return torch.cat([exact, self.rounding.cached(rounded)])
 
 
-def _empty_model(family: Family, config: Config, device: torch.device) -> Any:
-    """A class that ships with transformers, with its buffers and without its parameters."""
-    kept = {
-        key: value
-        for key, value in copy.deepcopy(config).items()
-        if key not in _IGNORED_KEYS and not key.startswith("_") and "implementation" not in key
-    }
-    settings = transformers.AutoConfig.for_model(
-        **kept, pad_token_id=None, tie_word_embeddings=False
-    )
-    attention = family.reference_attention or blocked_attention.IMPLEMENTATION
-    with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
-        model = transformers.AutoModelForCausalLM.from_config(
-            settings, trust_remote_code=False, attn_implementation=attention
-        )  # type: ignore[no-untyped-call]
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))
-    return model.eval()
+def _set(module: nn.Module, name: str, value: Tensor) -> None:
+    is_parameter = isinstance(getattr(module, name), nn.Parameter)
+    setattr(module, name, nn.Parameter(value, requires_grad=False) if is_parameter else value)
 
 
-def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-    return nn.Parameter(parameter.to("meta"), requires_grad=False)
+def _rope_scales_past(config: Any) -> int | None:
+    given = getattr(config, "rope_parameters", None) or {}
+    for rope in [one for one in given.values() if isinstance(one, dict)] or [given]:
+        if rope.get("rope_type") == "dynamic":
+            return int(config.max_position_embeddings)
+        if rope.get("rope_type") == "longrope":
+            return int(rope["original_max_position_embeddings"])
+    return None
