@@ -1,12 +1,13 @@
 """Families with Gated DeltaNet, latent attention or unlike heads, beyond the usual contract."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import tiny_mixers
 import torch
-from harness import assert_matches, logprobs
+from harness import assert_close_when_rounded, assert_matches, logprobs
 from test_configs import llama, spec_of
 from test_runtime import GREEDY, prompts
 
@@ -16,6 +17,8 @@ from shardwright.models.layout import rank_layouts
 from shardwright.models.parallel import Parallel
 from shardwright.runtime.cache_config import CacheConfig
 from shardwright.runtime.kv_cache import KVCache
+
+VALIDATED = ("until=validate", "validate.window=70", "validate.max_length=256")
 
 
 def wrapped(model_type, text):
@@ -94,7 +97,7 @@ def test_as_published(shop, family):
     model, config = tiny.make(family), (tiny.CONFIGS | tiny.RECENT)[family]
     tiny_mixers.save_as_published(family, model, config, shop.folder / "model")
     (shop.folder / "model/model-00002-of-00002.safetensors").unlink()  # it need not be downloaded
-    with shop.engine("parallel.tp=2", "parallel.pp=2") as engine:
+    with shop.engine("parallel.tp=2", "parallel.pp=2", *VALIDATED) as engine:
         assert_matches(engine, model)
 
 
@@ -104,6 +107,42 @@ def test_in_the_wrapper_that_transformers_saves(shop, family):
     wrapper.save_pretrained(shop.folder / "model")
     with shop.engine() as engine:
         assert_matches(engine, wrapper)
+
+
+def to_block_fp8(tensors):
+    """As Qwen and DeepSeek publish it. Returns the float weights that it stands for."""
+    exact = dict(tensors)
+    for name, weight in exact.items():
+        if re.search(r"(_proj|_mqa|_qkvz?|_z)\.weight$", name):
+            padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % 128))
+            scales = padded.unfold(0, 128, 128).unfold(1, 128, 128).abs().amax((2, 3)) / 448
+            scales *= 2 ** torch.randint(3, scales.shape)  # so that another block's scale shows
+            spread = torch.kron(scales, torch.ones(128, 128))[: len(weight)]
+            tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"], exact[name] = scales, tensors[name].float() * spread
+    return exact
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next", "deepseek-v3"])
+def test_a_source_in_block_fp8(shop, family):
+    """Rows are picked by head, and DeepSeek's latent ends in half a block."""
+    sizes = [key for key in tiny.RECENT[family] if re.search("_dim$|_rank$|mediate_size$", key)]
+    changes = dict.fromkeys(sizes, 128) | {"hidden_size": 128, "intermediate_size": 256}
+    changes |= {"mlp_only_layers": [0, 1], "first_k_dense_replace": 2, "qk_rope_head_dim": 64}
+    folder = shop.folder / "model"
+    model = tiny.save(family, folder, **changes)
+    tiny.edit_weights(
+        folder / "model.safetensors", lambda tensors: model.load_state_dict(to_block_fp8(tensors))
+    )
+    blocks = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    tiny.edit_json(folder / "config.json", quantization_config=blocks)
+    with shop.engine("parallel.tp=2", *VALIDATED) as engine:
+        assert engine.manifest.scheme.formats["layer-000.out.weight"].element == "fp8"
+        assert_close_when_rounded(engine, model)
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ class LatentAttention(Struct, frozen=True, kw_only=True, tag="latent_attention")
                 rope=self.rope,
                 interleaved_rope=self.interleaved_rope,
                 kv_norm=weights.norm("kv_a_norm", self.inner_norm),
-                kv_b=weights.linear("kv_b"),
+                kv_b=weights.tensors["kv_b.weight"],
             )
         )
         out = ops.dense(DenseBlock("out", {"out": weights.linear("out")}, adds_residual))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeAlias, TypeVar
 
-from shardwright.kernels.operands import Linear, Norm
+from shardwright.kernels.operands import Norm
 from shardwright.models.caches import KVCacheSpec, LatentCacheSpec, StateSpec
 from shardwright.models.rope import Rope
 
@@ -57,7 +57,7 @@ class PagedLatentAttention(Generic[T]):
     rope: Rope
     interleaved_rope: bool
     kv_norm: Norm[T]
-    kv_b: Linear[T]
+    kv_b: T
     """From the latent to each head's key, less its rope part, and then its value."""
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from shardwright.kernels.delta_rule import DeltaRule
 from shardwright.kernels.latent_attention import LatentAttention
-from shardwright.kernels.linear import dequantize
 from shardwright.kernels.suite import Kernels
 from shardwright.models.mixer_ops import (
     Alibi,
@@ -43,11 +42,8 @@ def mixer_kernel(
 
 
 def _latent_layer(op: PagedLatentAttention[Tensor], ropes: Sequence[Rope]) -> LatentAttention:
-    kv_b = op.kv_b
-    up = kv_b.weight
-    if kv_b.format.is_quantized:  # a checkpoint may come so
-        up = dequantize(kv_b.format.element, up, kv_b.scale, kv_b.zero).to(op.kv_norm.weight.dtype)
-    key_up, value_up = up.view(op.heads, -1, op.cache.kv_rank).tensor_split([op.nope_dim], dim=1)
+    by_head = op.kv_b.view(op.heads, -1, op.cache.kv_rank)
+    key_up, value_up = by_head.tensor_split([op.nope_dim], dim=1)
     return LatentAttention(
         scale=op.scale,
         rope=ropes.index(op.rope),

@@ -66,11 +66,10 @@ class ModelRunner:
 
     def mixer(self, op: MixerOp[Tensor]) -> Callable[..., Tensor]:
         kernel, layer = mixer_kernel(op, self.kernels, self._layout.spec.ropes, self._alibi)
-        index = op.layer  # so that a quantized tensor of `op` is not kept beside its float copy
 
         def mix(*inputs_and_metadata: object) -> Tensor:
             # Looked up at each call, as the cache is allocated again once its size is known.
-            return kernel(*inputs_and_metadata, layer, self._kv_cache.layers[index])
+            return kernel(*inputs_and_metadata, layer, self._kv_cache.layers[op.layer])
 
         return mix
 
