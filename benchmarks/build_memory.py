@@ -27,7 +27,10 @@ def main():
         )
         usage = measure([*SHARDWRIGHT, *words, f"hydra.run.dir={work}/run"])
         result = json.loads(Path(work, "run/result.json").read_text())
-        disk, engine = size_of(f"{work}/store"), size_of(result["engine"])
+        disk, engine = (
+            size_of(f"{work}/store"),
+            size_of(result["engine"]) if result["engine"] else 0,
+        )
     print(source, *settings)
     for name, stage in result["stages"].items():
         if stage["status"] == "ran":

@@ -1,12 +1,13 @@
 """Read the config and the headers, and convert the tokenizer. No weight is copied."""
 
+import gc
 from importlib import metadata
 from typing import Any
 
+from shardwright.checkpoints import saved_views, tokenizer_files
 from shardwright.checkpoints import source as sources
-from shardwright.checkpoints import tokenizer_files
 from shardwright.checkpoints.convert import open_checkpoint
-from shardwright.engines.artifacts import CORRECTIONS, MODEL, SOURCE, VIEWS, Inputs, Model
+from shardwright.engines.artifacts import CORRECTIONS, MODEL, SOURCE, Inputs, Model
 from shardwright.engines.folder import TOKENIZER
 from shardwright.models.config import Corrections
 from shardwright.pipelines.context import Context
@@ -31,7 +32,11 @@ def run(context: Context, adapter: str | None = None, **corrections: Any) -> dic
             raise sources.two_adapters()
         adapter_files = sources.fetch_adapter(adapter, context.progress)
         context.watch(adapter_files.paths)
-    checkpoint = open_checkpoint(source, Corrections(**corrections), adapter_files)
+    gc.disable()  # its passes over the views of 100,000 tensors would find nothing to free
+    try:
+        checkpoint = open_checkpoint(source, Corrections(**corrections), adapter_files)
+    finally:
+        gc.enable()
     folder, extras = source.folder, source.extras
     tokenizer_files.check_downloaded(folder, extras)
     if adapter_files and adapter_files.extras:
@@ -60,7 +65,7 @@ def run(context: Context, adapter: str | None = None, **corrections: Any) -> dic
         adapter_files is not None,
     )
     write_json(context.output / MODEL, model)
-    write_json(context.output / VIEWS, checkpoint)
+    saved_views.save(checkpoint, context.output)
     write_json(context.output / SOURCE, source)  # validate reads the source for itself
     write_json(context.output / CORRECTIONS, Corrections(**corrections))
     metrics: dict[str, Any] = {

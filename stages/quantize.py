@@ -84,7 +84,7 @@ def _round_to_nearest(
 ) -> Iterable["Report"]:
     from shardwright.quantization.scales import write_scales
 
-    checkpoint = artifacts.checkpoint(context.inputs).as_floats()
+    checkpoint = artifacts.checkpoint(context.inputs, as_floats=True)
     advance = context.progress(sum(tensor.size for tensor in matrices))
     pace = host.scanning(context.memory, context.threads)
     write = partial(
@@ -115,7 +115,7 @@ def _calibrate(
     from shardwright.planning.calibration import spills
     from shardwright.quantization.quantized import QuantizedCheckpoint
 
-    checkpoint = artifacts.checkpoint(context.inputs).as_floats()
+    checkpoint = artifacts.checkpoint(context.inputs, as_floats=True)
     result = QuantizedCheckpoint(checkpoint, scheme, context.output)
     found = replace(settings, windows=len(windows), window=len(windows[0]))
     layers = range(len(model.spec.layers))

@@ -25,7 +25,7 @@ class Checkpoint:
     spec: ModelSpec
     config: Config
     """The text model's, as published, with the user's corrections and what was inferred."""
-    views: dict[str, View]
+    views: Mapping[str, View]
     """By canonical name."""
     scheme: Scheme | None
     """For a source that is already quantized."""
@@ -33,11 +33,6 @@ class Checkpoint:
     """What was guessed or left out, as sentences for the user."""
     adapter: AdapterFiles | None = None
     """The views have it merged."""
-
-    def as_floats(self) -> "Checkpoint":
-        """With every quantized matrix dequantized as it is read."""
-        views = {name: v.as_floats("float32") if v.scales else v for name, v in self.views.items()}
-        return replace(self, views=views, scheme=None)
 
 
 def open_checkpoint(

@@ -67,11 +67,10 @@ class QuantizedMatrices:
 
     def _tensors(self, name: str) -> dict[str, Stored]:
         """By the end of their names."""
-        names = {end: name + end for end in ("", *_AFTER_MATRIX)}
-        names |= {end: _module(name) + end for end in _AFTER_MODULE}
-        return {
-            end: self._stored[one].pieces[0] for end, one in names.items() if one in self._stored
-        }
+        stored, module = self._stored, _module(name)
+        own = {end: stored[name + end] for end in ("", *_AFTER_MATRIX) if name + end in stored}
+        own |= {end: stored[module + end] for end in _AFTER_MODULE if module + end in stored}
+        return {end: view.pieces[0] for end, view in own.items()}
 
     def _first_that_fits(self, name: str, own: Mapping[str, Stored]) -> View:
         """The tools match modules in different ways, so the tensors have the last word."""
@@ -136,9 +135,9 @@ def _assemble(
     ):
         refuse(f"{format.name} with scales in {scales.dtype}")
     view = View(name, (values,))
-    if len(view.shape) != 2 or 0 in view.shape:
+    if len(values.extent) != 2 or 0 in values.extent:
         raise ShardwrightError(f"{name} has the shape {view.shape}, which is not a matrix's.")
-    rows, columns = view.shape
+    rows, columns = values.extent
     if format.element != "fp8" and columns % (format.group_size or 1):
         refuse(f"groups of {format.group_size}, which do not divide the width of {name}")
     shape, global_scales = (rows, format.num_groups(columns)), None
@@ -151,8 +150,9 @@ def _assemble(
     group_index = own.get(".g_idx") or own.get("_g_idx")
     if group_index and (group_index.shape, group_index.dtype) != ((columns,), "int32"):
         raise ShardwrightError(f"The g_idx of {name} does not fit it. The file is damaged.")
-    return replace(
-        view,
+    return View(
+        name,
+        view.pieces,
         format=format,
         scales=_by_row(name, scales, shape, format.block_rows),
         zeros=_by_row(name, zeros, shape, block_rows=1) if zeros else None,

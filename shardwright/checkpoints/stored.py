@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import get_args
@@ -48,8 +48,7 @@ class Stored:
 
     @classmethod
     def packed(cls, file: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> "Stored":
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(file, offset, dtype, shape, strides)
+        return cls(file, offset, dtype, *_contiguous(shape))
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -164,6 +163,12 @@ class View:
     def is_float(self) -> bool:
         """In one of the dtypes that a model computes in."""
         return self.dtype in get_args(Dtype)
+
+
+@lru_cache(256)
+def _contiguous(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and its strides, as tuples that thousands of experts then share."""
+    return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def unreadable(path: Path, cause: str) -> ShardwrightError:

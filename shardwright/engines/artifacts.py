@@ -19,13 +19,7 @@ if TYPE_CHECKING:
 
 Inputs = Mapping[str, "Artifact"]
 
-SOURCE, MODEL, VIEWS, SCHEME, BUILT = (
-    "source.json",
-    "model.json",
-    "views.json",
-    "scheme.json",
-    "built.json",
-)
+SOURCE, MODEL, SCHEME, BUILT = "source.json", "model.json", "scheme.json", "built.json"
 CORRECTIONS = "corrections.json"
 
 
@@ -48,10 +42,10 @@ def scheme(inputs: Inputs) -> Scheme:
     return read_json(inputs["quantize"].path / SCHEME, Scheme)
 
 
-def checkpoint(inputs: Inputs) -> "Checkpoint":
-    from shardwright.checkpoints.convert import Checkpoint
+def checkpoint(inputs: Inputs, as_floats: bool = False) -> "Checkpoint":
+    from shardwright.checkpoints import saved_views
 
-    return read_json(inputs["convert"].path / VIEWS, Checkpoint)
+    return saved_views.load(inputs["convert"].path, as_floats)
 
 
 def quantized(inputs: Inputs) -> "QuantizedCheckpoint":

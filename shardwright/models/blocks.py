@@ -1,6 +1,7 @@
 """Listing a rank's dense blocks without running them, for compilers, tuners and the planner."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Generic, NoReturn
 
 from shardwright.kernels.operands import Gemm, RoutedExperts
@@ -50,7 +51,8 @@ def _record(layout: RankLayout, scheme: Scheme, tensor_of: Callable[[Shard], T])
     return recorder
 
 
-def rank_gemms(layout: RankLayout, scheme: Scheme) -> list[Gemm]:
+@lru_cache(16)
+def rank_gemms(layout: RankLayout, scheme: Scheme) -> Sequence[Gemm]:
     """The shape and the format of each linear layer, in order."""
     blocks = rank_blocks(layout, scheme, lambda shard: shard)
     return [linear.gemm for block in blocks for linear in block.linears.values()]

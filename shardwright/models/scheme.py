@@ -13,6 +13,9 @@ class Scheme:
     formats: dict[str, WeightFormat] = field(default_factory=dict)
     """By `TensorSpec.stored_name`. A matrix that is not listed is in the model's dtype."""
 
+    def __hash__(self) -> int:
+        return hash((self.method, len(self.formats)))
+
     def format_of(self, tensor: TensorSpec) -> WeightFormat | None:
         return self.formats.get(tensor.stored_name)
 

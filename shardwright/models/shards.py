@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 from shardwright.formats.dtypes import ITEM_BYTES, Dtype
@@ -33,7 +34,8 @@ class Shard:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
-def rank_parts(layout: RankLayout, scheme: Scheme) -> dict[str, list[Shard]]:
+@lru_cache(16)  # the planner asks for each rank's many times
+def rank_parts(layout: RankLayout, scheme: Scheme) -> Mapping[str, Sequence[Shard]]:
     spec, tp = layout.spec, layout.tp
     parts = {EMBEDDING: spec.embedding_slices(tp)} if layout.first else {}
     parts |= {layer_part(layer): spec.layer_slices(layer, tp) for layer in layout.layers}

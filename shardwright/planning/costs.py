@@ -23,13 +23,16 @@ _HEADER_ENTRY_BYTES = 96
 _TOKEN_FILE_BYTES = 75  # of a tokenizer's files for each token, as for SmolLM2
 
 
-def host_bytes(recipe: Recipe, blueprint: Blueprint, device: str, budget: int) -> dict[str, int]:
+def host_bytes(
+    recipe: Recipe, blueprint: Blueprint, device: str, budget: int, tensors: int
+) -> dict[str, int]:
+    """`tensors` counts those of the source."""
     ranks, sizes = blueprint.parallel.ranks, (recipe.validate.window, recipe.validate.max_length)
     resident = validation.can_hold_probes(blueprint, device, budget, *sizes)
     merges = recipe.model.adapter is not None
     needs = {
-        "download": host.download(_is_from_hub(recipe)),
-        "convert": host.convert(blueprint.spec.vocab, _has_tokenizer(recipe)),
+        "download": host.download(_is_from_hub(recipe), tensors),
+        "convert": host.convert(blueprint.spec.vocab, _has_tokenizer(recipe), tensors),
         "quantize": _quantize_need(_settings(recipe), blueprint.spec, device, budget),
         "shard": host.streaming(blueprint.scheme, ranks, budget, merges=merges),
         "export": host.streaming(blueprint.scheme, 1, budget, merges=merges),

@@ -23,6 +23,7 @@ MPI = 17 * MB
 # MB by vocabulary, for the costliest form of saving. Large vocabularies have more merges a token.
 _CONVERTING_TOKENIZER = {0: 90, 50_000: 160, 150_000: 520, 260_000: 670}
 _LOADING_TOKENIZER = {0: 5, 50_000: 62, 150_000: 310, 260_000: 415}
+_INDEX_ENTRY, _VIEW = 600, 1400  # for each stored tensor
 _CUDA = 1400 * MB
 _MOST_THREADS = 16
 
@@ -51,13 +52,14 @@ IDLE = Need(PYTHON)
 """A stage with no weights to read."""
 
 
-def download(from_hub: bool) -> Need:
-    return Need(PYTHON + _HUB if from_hub else PYTHON)
+def download(from_hub: bool, tensors: int) -> Need:
+    return Need(PYTHON + (_HUB if from_hub else 0) + tensors * _INDEX_ENTRY)
 
 
-def convert(vocab: int, has_tokenizer: bool) -> Need:
+def convert(vocab: int, has_tokenizer: bool, tensors: int) -> Need:
     """transformers reads the tokenizer there."""
-    return Need(_by_vocab(_CONVERTING_TOKENIZER, vocab) if has_tokenizer else PYTHON)
+    process = _by_vocab(_CONVERTING_TOKENIZER, vocab) if has_tokenizer else PYTHON
+    return Need(process + tensors * _VIEW)
 
 
 def tokenizer_bytes(vocab: int) -> int:

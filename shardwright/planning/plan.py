@@ -36,6 +36,16 @@ class SourceModel:
     """If it is already quantized."""
     notes: tuple[str, ...] = ()
 
+    @property
+    def stored_tensors(self) -> int:
+        """At most: each expert may be stored alone, and a quantized matrix as up to four."""
+        count = 0
+        for tensor in self.spec.tensors():
+            format = self.scheme and self.scheme.format_of(tensor)
+            is_block_fp8 = format and format.element == "fp8" and format.group_size
+            count += (tensor.experts or 1) * (2 if is_block_fp8 else 4 if format else 1)
+        return count
+
 
 @dataclass
 class Plan:
@@ -132,7 +142,7 @@ def plan(recipe: Recipe, stages: Collection[str], model: SourceModel) -> Plan:
         active_parameters=model.spec.active_parameter_count,
         host_budget_bytes=budget,
         stage_host_bytes=of_stages(
-            costs.host_bytes(recipe, blueprint, device, budget - host.PARENT)
+            costs.host_bytes(recipe, blueprint, device, budget - host.PARENT, model.stored_tensors)
         ),
         stage_disk_bytes=disk,
         gpu=gpu.name if gpu else None,

@@ -38,7 +38,7 @@ class QuantizedCheckpoint:
     def __init__(self, checkpoint: Checkpoint, scheme: Scheme, folder: Path) -> None:
         self.checkpoint, self.scheme = checkpoint, scheme
         self._header = cache(lambda part: _header(folder / part_file(part)))
-        self.view = cache(self._view)
+        self.view = lru_cache(64)(self._view)
         self._sorted = lru_cache(64)(lambda t, columns: SortedColumns.of(self.view(t), columns))
 
     def _view(self, tensor: TensorSpec) -> View:
