@@ -13,7 +13,7 @@ from shardwright.system import hardware, resources
 
 MB = 1_000_000
 
-PARENT = 50 * MB
+PARENT = 60 * MB
 """The command itself. What is left of the budget is the stages'."""
 
 PYTHON = 33 * MB
