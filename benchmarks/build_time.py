@@ -5,6 +5,7 @@ python benchmarks/build_time.py CHECKPOINT --peer-python VENV/bin/python
 
 import argparse
 import re
+import resource
 import statistics
 import sys
 import tempfile
@@ -33,6 +34,12 @@ def commands(source, work, peer_python):
             )
 
 
+def cpu_seconds():
+    """Of the commands that have ended. Other work on the machine changes it less than the time."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
@@ -43,7 +50,7 @@ def main():
     source = options.source.resolve()
     for name, _ in commands(source, "", options.peer_python):
         if re.search(options.only, name):
-            usages = []
+            usages, before = [], cpu_seconds()
             for _ in range(options.repeat):
                 with tempfile.TemporaryDirectory(dir=source.parent) as work:
                     usages.append(measure(dict(commands(source, work, options.peer_python))[name]))
@@ -51,7 +58,8 @@ def main():
                 statistics.median(u.seconds for u in usages),
                 max(u.tree_bytes for u in usages),
             )
-            print(f"{name:32} {seconds:6.1f} s {peak / 1e6:7.0f} MB", flush=True)
+            cpu = (cpu_seconds() - before) / options.repeat
+            print(f"{name:32} {seconds:6.1f} s {cpu:6.1f} CPU s {peak / 1e6:7.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,24 @@ def test_the_ready_recipes_fit(planned, recipe):
     assert "long" not in recipe or result["cache_tokens"] >= 4 * (98_000 + 4096)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "parameters", "billions_active"),
+    [
+        ("qwen3.5-27b-h100", 26_895_998_464, 27),
+        ("gpt-oss-120b-h100", 116_829_156_672, 6),
+        ("deepseek-v3-8xh200", 671_026_404_352, 38),
+    ],
+)
+def test_the_recipes_for_experts_and_hybrids(planned, recipe, parameters, billions_active):
+    result = planned(recipe, "until=build")
+    assert (result["fits"], result["parameters"]) == (True, parameters)
+    assert round(result["active_parameters"] / 1e9) == billions_active
+    assert sum(result["gpu_bytes"].values()) <= result["gpu_budget_bytes"]
+    # 48 layers of 48 heads, each with a float32 state of 128 x 128, for each of 32 requests
+    states = 32 * 48 * 48 * 128 * 128 * 4 if recipe.startswith("qwen") else 0
+    assert states <= result["gpu_bytes"].get("recurrent_state", 0) <= 2.2 * states
+
+
 def test_qwen_72b_on_two_a6000s(planned):
     words = (QWEN_72B, "model.dtype=float16", "gpu=a6000", "parallel.tp=2", "until=build")
     result = planned(*words)

@@ -1,4 +1,4 @@
-"""GLM-4.5, 4.6 and 4.7, and GLM-4.5-Air."""
+"""GLM-4.5: grouped sigmoid routing, and rope on half of each head."""
 
 from dataclasses import dataclass
 

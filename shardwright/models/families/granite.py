@@ -1,4 +1,4 @@
-"""IBM's Granite 3 and 4, dense or with experts: Llama with four constant factors."""
+"""IBM's Granite 3, dense or with experts: Llama with four constant factors."""
 
 from dataclasses import dataclass, replace
 
