@@ -44,6 +44,16 @@ def test_each_family_loses_less_than_with_plain_rounding(shop, family):
     assert kl(shop, model, "quantize=smoothquant") < 0.2 * plain
 
 
+@pytest.mark.parametrize(
+    ("family", "method"), [("qwen3.5-moe", "smoothquant"), ("gemma4-moe", "gptq")]
+)
+def test_calibrated_experts_pass_validation(shop, family, method):
+    tiny.save(family, shop.folder / "model", tokenizer=True)
+    checked = ("until=validate", "validate.window=64", "validate.max_length=128")
+    record = shop.build(f"quantize={method}", *CALIBRATION, *checked, "parallel.tp=2")
+    assert record.metrics("validate")["closest_share"] < 1
+
+
 @pytest.mark.parametrize(("family", "method"), [("qwen2-moe", "awq"), ("gpt-oss", "gptq")])
 def test_resuming_and_spilling_change_no_byte(shop, family, method, monkeypatch):
     tiny.save(family, shop.folder / "model", True, torch.bfloat16, num_hidden_layers=3)

@@ -72,7 +72,8 @@ def test_the_hubs_layout(shop, family):
     model = save_as_published(family, shop.folder / "model")
     with shop.engine("parallel.tp=2", "parallel.pp=2") as engine:
         assert_matches(engine, model)
-    published = weights_of(shop.build("quantize=int4", "parallel.tp=2").engine)
+    checked = ("until=validate", "validate.window=64", "validate.max_length=128")
+    published = weights_of(shop.build("quantize=int4", "parallel.tp=2", *checked).engine)
     model.save_pretrained("fused", save_original_format=False)
     fused = shop.build("model.source=fused", "quantize=int4", "parallel.tp=2")
     assert weights_of(fused.engine) == published

@@ -33,13 +33,13 @@ def test_family(shop, family):
 
 @pytest.mark.parametrize("family", tiny.RECENT)
 def test_recent_family(shop, family):
+    """As transformers saves it, and with the stacked experts that it holds in memory."""
     model = tiny.save(family, shop.folder / "model")
-    for layout in LAYOUTS:
-        with shop.engine(layout) as engine:
-            assert_matches(engine, model)
     model.save_pretrained(shop.folder / "fused", save_original_format=False)
-    with shop.engine("model.source=fused", "parallel.tp=3") as engine:
-        assert_matches(engine, model)
+    for words in ([], ["parallel.tp=2", "parallel.pp=2"], ["model.source=fused", "parallel.tp=3"]):
+        with shop.engine(*words) as engine:
+            assert_matches(engine, model)
+    assert validated(shop, "validate.max_length=128").endswith(type(model).__name__)
 
 
 @pytest.mark.parametrize("tp", [3, 4, 5, 6])
