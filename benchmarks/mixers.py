@@ -80,14 +80,13 @@ def attention(sequences, length, position, heads, kv_heads, dim, **features):
 
 def latent_attention(sequences, length, position, heads):
     metadata, blocks = step(sequences, length, position, 64)
-    key_up, value_up = (randn(heads, 256, 512) / 23).chunk(2, dim=1)
     layer = LatentAttention(
         scale=192**-0.5,
         rope=0,
         interleaved_rope=True,
         kv_norm=norm(512),
-        key_up=key_up,
-        value_up=value_up,
+        up=randn(heads, 256, 512) / 23,
+        nope_dim=128,
     )
     inputs = (randn(sequences * length, width) for width in (heads * 192, 576))
     kv = randn(1, 1, blocks, PAGE, 576)

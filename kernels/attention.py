@@ -140,7 +140,7 @@ def first_visible(position: int, window: int) -> int:
 
 def _gather(metadata: AttentionMetadata, cache: LayerCache, span: Span, first: int) -> Tensor:
     """float32 [2, KV heads, positions, head_dim]: a span's keys and values, from `first` on."""
-    blocks = blocks_read(metadata, cache.group, span, first)
+    blocks = _blocks_read(metadata, cache.group, span, first)
     wanted = 2, first % PAGE, span.position + span.length - first
     kv = cache.kv.index_select(2, blocks).flatten(2, 3).narrow(*wanted).float()
     if cache.scales is not None:
@@ -149,7 +149,7 @@ def _gather(metadata: AttentionMetadata, cache: LayerCache, span: Span, first: i
 
 
 @once_per_step
-def blocks_read(metadata: AttentionMetadata, group: int, span: Span, first: int) -> Tensor:
+def _blocks_read(metadata: AttentionMetadata, group: int, span: Span, first: int) -> Tensor:
     last = span.position + span.length - 1
     return metadata.block_table[group][span.req_index, first // PAGE : last // PAGE + 1]
 

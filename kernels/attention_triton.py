@@ -22,7 +22,7 @@ from shardwright.kernels.operands import PAGE
 from shardwright.kernels.transfer import upload
 
 _PAGE = tl.constexpr(PAGE)
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 _GAIN = tl.constexpr(128.0)  # keeps p times an 8-bit cache's scales within float16's normal range
 _MAX_SPLITS = 64
 _MAX_LATENT_GROUP = 16  # heads in one program, whose accumulators are each as wide as a latent
@@ -36,12 +36,20 @@ class Tiling(NamedTuple):
     num_warps: int = 4
     num_stages: int = 3
 
+    @property
+    def options(self) -> dict[str, int]:
+        return {
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "num_warps": self.num_warps,
+            "num_stages": self.num_stages,
+        }
+
 
 def attend(qkv: Tensor, metadata: AttentionMetadata, layer: Attention, cache: LayerCache) -> Tensor:
     gate, qkv = split_gate(qkv, layer, cache)
-    return attend_cached(
-        rotate_and_store(qkv, metadata, layer, cache), metadata, layer, cache, gate
-    )
+    queries = rotate_and_store(qkv, metadata, layer, cache)
+    return attend_cached(queries, metadata, layer, cache, gate)
 
 
 def attend_cached(
@@ -82,12 +90,12 @@ def attend_cached(
         splits = min(_MAX_SPLITS, max(1, 2 * launch.num_sms() // (num_decodes * kv_heads)))
         partial, counters = _split_scratch(queries.device, decode.block_m, block_d)
         _attend[num_decodes, kv_heads, splits](
-            Tiles=None, Partial=partial, Counters=counters, **_options(decode), **shared
+            Tiles=None, Partial=partial, Counters=counters, **decode.options, **shared
         )
     if len(metadata.spans) > num_decodes:
         tiles = _prefill_tiles(metadata, prefill.block_m // group)
         _attend[len(tiles), kv_heads, 1](
-            Tiles=tiles, Partial=None, Counters=None, **_options(prefill), **shared
+            Tiles=tiles, Partial=None, Counters=None, **prefill.options, **shared
         )
     return out
 
@@ -137,15 +145,6 @@ def _tilings(block_d: int, itemsize: int, group: int) -> tuple[Tiling, Tiling]:
     )
 
 
-def _options(tiling: Tiling) -> dict[str, int]:
-    return {
-        "BLOCK_M": tiling.block_m,
-        "BLOCK_N": tiling.block_n,
-        "num_warps": tiling.num_warps,
-        "num_stages": tiling.num_stages,
-    }
-
-
 @once_per_step
 def _prefill_tiles(metadata: AttentionMetadata, tokens: int) -> Tensor:
     """[tiles, 2]: first row and count. A span's later tiles read more keys, so they start first."""
@@ -174,10 +173,9 @@ def _attend(
     Positions: Value, Alibi: Value, Sinks: Value, Gate: Value, Tiles: Value, Partial: Value,
     Counters: Value, scale: Value, num_blocks: Value, head_stride: Value, table_width: Value,
     RopeQueries: Value, ROPE_DIM: tl.constexpr, BLOCK_R: tl.constexpr, GATE_STRIDE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile is some tokens of one sequence, each with all the query heads of one KV head.
 
@@ -201,29 +199,24 @@ def _attend(
 
     rows, feature = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     token, head = (rows // GROUP)[:, None], (kv_head * GROUP + rows % GROUP)[:, None]
-    offsets = ((row + token).to(tl.int64) * HEADS + head) * HEAD_DIM + feature
-    mask = (token < count) & (feature < HEAD_DIM)
+    query_at = (row + token).to(tl.int64) * HEADS + head
+    offsets, mask = query_at * HEAD_DIM + feature, (token < count) & (feature < HEAD_DIM)
     q = tl.load(Queries + offsets, mask, other=0.0)
     if Scales is not None and q.dtype == tl.bfloat16:
         q = q.to(tl.float16)  # an 8-bit cache converts to it several times faster
     if RopeQueries is None:
         k_head, v_head = kv_head.to(tl.int64), (KV_HEADS + kv_head).to(tl.int64)
         K, V = Cache + k_head * head_stride * _PAGE, Cache + v_head * head_stride * _PAGE
-        kv, scales_at = (
-            (K, V, block_table),
-            (k_head * num_blocks * _PAGE, v_head * num_blocks * _PAGE),
-        )
+        scales_at = k_head * num_blocks * _PAGE, v_head * num_blocks * _PAGE
         q_rope = q  # unused
-    else:  # the latents are both keys and values, and the second of each pair is the rope keys'
-        kv, scales_at = (Cache, Cache + HEAD_DIM, block_table), (0, num_blocks * _PAGE)
+    else:  # the latents are both keys and values, so V and its scales are the rope keys'
+        K, V, scales_at = Cache, Cache + HEAD_DIM, (0, num_blocks * _PAGE)
         rope_feature = tl.arange(0, BLOCK_R)[None, :]
-        rope_at = (
-            RopeQueries + ((row + token).to(tl.int64) * HEADS + head) * ROPE_DIM + rope_feature
-        )
-        q_rope = tl.load(rope_at, (token < count) & (rope_feature < ROPE_DIM), other=0.0).to(
-            q.dtype
-        )
-    query = (q, q_rope, position + token, head * table_width * _PAGE, scale * _LOG2_E)
+        in_rope = (token < count) & (rope_feature < ROPE_DIM)
+        q_rope = tl.load(RopeQueries + query_at * ROPE_DIM + rope_feature, in_rope, other=0.0)
+        q_rope = q_rope.to(q.dtype)
+    kv = (K, V, block_table)
+    query = (q, q_rope, position + token, head * table_width * _PAGE, scale * LOG2_E)
     m_i, l_i = tl.full([BLOCK_M], -1.0e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     start += split * split_size
@@ -267,7 +260,7 @@ def _attend(
                 acc = acc * alpha[:, None] + acc_part * beta[:, None]
     if Sinks is not None:  # after the splits are merged, so that a sink counts once
         sinks = tl.load(Sinks + kv_head * GROUP + rows % GROUP).to(tl.float32)
-        l_i += tl.exp2(sinks * _LOG2_E - m_i)
+        l_i += tl.exp2(sinks * LOG2_E - m_i)
     if Scales is not None:
         l_i *= _GAIN
     if Gate is not None:
@@ -317,9 +310,9 @@ def _online_softmax(
         factor = qk_scale
         if SOFTCAP is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
             scores = 1 - 2 / (tl.exp2(tl.minimum(scores * (factor * 2 / SOFTCAP), 64.0)) + 1)
-            factor = SOFTCAP * _LOG2_E
+            factor = SOFTCAP * LOG2_E
         if Alibi is not None:
-            scores += tl.load(Alibi + alibi_at + keys[None, :]) * (_LOG2_E / factor)
+            scores += tl.load(Alibi + alibi_at + keys[None, :]) * (LOG2_E / factor)
         if MASKED:
             distance = positions - keys[None, :]
             visible = (distance >= 0) & (distance < WINDOW) if WINDOW > 0 else distance >= 0

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwright.kernels import attention
 from shardwright.kernels.attention import Attention, AttentionMetadata, LayerCache, Span
 from shardwright.kernels.linear import normalize, round_rows
-from shardwright.kernels.operands import Norm
+from shardwright.kernels.operands import PAGE, Norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,15 +28,22 @@ class LatentAttention:
     """Which of the metadata's rotaries is this layer's."""
     interleaved_rope: bool
     kv_norm: Norm[Tensor]
-    key_up: Tensor
-    """[heads, nope_dim, kv_rank]"""
-    value_up: Tensor
-    """[heads, value_dim, kv_rank]"""
+    up: Tensor
+    """[heads, nope_dim + value_dim, kv_rank]: from a latent to a head's key, and to its value."""
+    nope_dim: int
+
+    @property
+    def key_up(self) -> Tensor:
+        return self.up[:, : self.nope_dim]
+
+    @property
+    def value_up(self) -> Tensor:
+        return self.up[:, self.nope_dim :]
 
     @property
     def multi_query(self) -> Attention:
         """What is left once the up-projections and rope are taken out."""
-        return Attention(heads=len(self.key_up), scale=self.scale)
+        return Attention(heads=len(self.up), scale=self.scale)
 
 
 def attend(
@@ -50,8 +57,10 @@ def attend(
     queries = torch.cat([per_head(q[..., :nope_dim], layer.key_up).float(), rotated[:, :-1]], dim=2)
     outputs = []
     for span in metadata.spans:
+        positions = range(span.position + span.length)
+        cached = read_cache(metadata, cache, span, positions, kv_rank, torch.float32)
         # SDPA wants values as wide as the keys, so the rope keys go along and are dropped.
-        both = _gather(metadata, cache, span, kv_rank).expand(2, 1, -1, -1)
+        both = cached.expand(2, 1, -1, -1)
         rows = queries[span.row : span.row + span.length]
         outputs.append(attention.attend_span(rows, both, 0, layer.multi_query))
     latents = torch.cat(outputs)[..., :kv_rank].to(q.dtype)
@@ -84,13 +93,20 @@ def _store(latents: Tensor, keys: Tensor, metadata: AttentionMetadata, cache: La
     cache.kv[0, 0, blocks, offsets] = torch.cat([part.to(cache.kv.dtype) for part in parts], dim=1)
 
 
-def _gather(metadata: AttentionMetadata, cache: LayerCache, span: Span, kv_rank: int) -> Tensor:
-    """float32 [positions, kv_rank + rope_dim], up to the span's end."""
-    blocks = attention.blocks_read(metadata, cache.group, span, 0)
-    length = span.position + span.length
-    rows = cache.kv[0, 0].index_select(0, blocks).flatten(0, 1)[:length].float()
+def read_cache(
+    metadata: AttentionMetadata,
+    cache: LayerCache,
+    span: Span,
+    positions: range,
+    kv_rank: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """[positions, kv_rank + rope_dim] of a span's sequence. They start at a block's edge."""
+    table, count = metadata.block_table[cache.group][span.req_index], len(positions)
+    blocks = table[positions.start // PAGE : positions[-1] // PAGE + 1]
+    rows = cache.kv[0, 0].index_select(0, blocks).flatten(0, 1)[:count].to(dtype)
     if cache.scales is not None:
-        scales = cache.scales[:, 0].index_select(1, blocks).flatten(1)[:, :length, None]
+        scales = cache.scales[:, 0].index_select(1, blocks).flatten(1)[:, :count, None]
         rows[:, :kv_rank] *= scales[0]
         rows[:, kv_rank:] *= scales[1]
     return rows

@@ -1,18 +1,22 @@
 """Latent attention on a GPU. cuBLAS applies the up-projections, around paged attention."""
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from shardwright.kernels import launch
-from shardwright.kernels.attention import AttentionMetadata, LayerCache
+from shardwright.kernels.attention import AttentionMetadata, LayerCache, Span, once_per_step
 from shardwright.kernels.attention_triton import attend_cached
 from shardwright.kernels.latent_attention import LatentAttention, per_head
+from shardwright.kernels.latent_attention_prefill_triton import attend_expanded
 from shardwright.kernels.launch import Value, jit, pdl_wait
 from shardwright.kernels.operands import PAGE
 from shardwright.kernels.rowwise_triton import quantize
 
 _PAGE = tl.constexpr(PAGE)
+_MIN_EXPANDED = 1024  # tokens of a span. Each such span takes launches of its own
 
 
 def attend(
@@ -43,9 +47,37 @@ def attend(
         BLOCK_L=triton.next_power_of_2(kv_rank),
         **launch.pdl_options(),
     )
-    queries = per_head(q.view(tokens, heads, -1)[..., :nope_dim], layer.key_up)
+    q, (short, long) = q.view(tokens, heads, -1), _short_and_long(metadata)
+    if not long:
+        return _attend_absorbed(q, rope_queries, metadata, layer, cache).flatten(1)
+    out = q.new_empty(tokens, heads, layer.value_up.shape[1])
+    if short.spans:
+        stop = short.spans[-1].row + short.spans[-1].length
+        out[:stop] = _attend_absorbed(q[:stop], rope_queries, short, layer, cache)
+    for span in long:
+        rows = slice(span.row, span.row + span.length)
+        out[rows] = attend_expanded(q[rows], rope_queries[rows], span, metadata, layer, cache)
+    return out.flatten(1)
+
+
+@once_per_step
+def _short_and_long(metadata: AttentionMetadata) -> tuple[AttentionMetadata, list[Span]]:
+    """The step without its long spans, and those."""
+    short = [span for span in metadata.spans if span.length < _MIN_EXPANDED]
+    long = [span for span in metadata.spans if span.length >= _MIN_EXPANDED]
+    return replace(metadata, spans=short, memo={}), long
+
+
+def _attend_absorbed(
+    q: Tensor,
+    rope_queries: Tensor,
+    metadata: AttentionMetadata,
+    layer: LatentAttention,
+    cache: LayerCache,
+) -> Tensor:
+    queries = per_head(q[..., : layer.nope_dim], layer.key_up)
     latents = attend_cached(queries, metadata, layer.multi_query, cache, rope_queries=rope_queries)
-    return per_head(latents, layer.value_up.mT).flatten(1)
+    return per_head(latents, layer.value_up.mT)
 
 
 @jit(do_not_specialize=["num_blocks"], do_not_specialize_on_alignment=["SlotMapping"])

@@ -69,7 +69,8 @@ compile_linear("int8 rounds", 0, torch.bfloat16, 5, 40)
 compile_linear("int8", 0, torch.float16, 40)
 spans = [(1, 0), (70, 0)]
 triton_kernels().delta_rule(*mixer_cases.delta_rule_case(spans, torch.bfloat16, 16, 48, 128, 128))
-triton_kernels().attend_latent(*mixer_cases.latent_case(spans, torch.bfloat16, 16, 128, 64, 512))
+latent = mixer_cases.latent_case([*spans, (1024, 0)], torch.bfloat16, 16, 128, 64, 512, pages=16)
+triton_kernels().attend_latent(*latent)
 for size, extras in [
     (512, "norms shared-v gate sinks"),
     (128, "fp8 window"),

@@ -230,5 +230,5 @@ def test_every_kernel_compiles_and_fits_its_gpu(tmp_path):
     linear_names = "_epilogue _expand _matmul _matvec _mma _norm _wgmma _route _combine"
     names = f"{linear_names} _attend _choose _rotate_and_store _scan"
     names += " _decode _convolve_chunks _solve_chunks _scan_chunks _finish_chunks"
-    names += " _rotate_and_store_latent"
+    names += " _rotate_and_store_latent _attend_segment"
     assert set(done.stdout.split()) == set(names.split()), done.stderr

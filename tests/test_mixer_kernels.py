@@ -7,7 +7,7 @@ import torch
 from kernel_checks import DEVICE, HALF, ROUNDING, TOLERANCE, error
 from test_attention_kernels import random_step
 
-from shardwright.kernels import delta_rule, latent_attention, linear
+from shardwright.kernels import delta_rule, latent_attention, latent_attention_triton, linear
 from shardwright.kernels.attention import LayerCache
 from shardwright.kernels.delta_rule import DeltaRule
 from shardwright.kernels.latent_attention import LatentAttention
@@ -95,8 +95,8 @@ def latent_case(spans, dtype, heads, nope_dim, rope_dim, kv_rank, extras="", pag
         rope=1,
         interleaved_rope="halves" not in extras,
         kv_norm=random_norm(kv_rank, dtype),
-        key_up=up[:, :nope_dim],
-        value_up=up[:, nope_dim:],
+        up=up,
+        nope_dim=nope_dim,
     )
     q = torch.randn(tokens, heads * (nope_dim + rope_dim), device=DEVICE).to(dtype)
     latents = torch.randn(tokens, kv_rank + rope_dim, device=DEVICE).to(dtype)
@@ -125,7 +125,8 @@ def check_latent_attention(q, kv, metadata, layer, cache):
         (HALF, (3, 16, 16, 32), "fp8"),
     ],
 )
-def test_latent_attention(dtype, sizes, extras):
-    check_latent_attention(
-        *latent_case([(1, 0), (1, 300), (20, 0), (9, 130)], dtype, *sizes, extras)
-    )
+def test_latent_attention(dtype, sizes, extras, monkeypatch):
+    """Two spans count as long, and one of them has a context of several segments."""
+    monkeypatch.setattr(latent_attention_triton, "_MIN_EXPANDED", 32)
+    spans = [(1, 0), (1, 300), (20, 0), (40, 100), (9, 130), (33, 0)]
+    check_latent_attention(*latent_case(spans, dtype, *sizes, extras))

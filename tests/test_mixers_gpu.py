@@ -38,7 +38,8 @@ def test_delta_rule_of_qwen35_27b(dtype):
     ("heads", "cache"), [(16, ""), (16, "fp8"), (16, "int8"), (8, ""), (128, "")]
 )
 def test_latent_attention_of_deepseek_v3(heads, cache):
-    check_latent_attention(*latent_case(LONG, torch.bfloat16, heads, 128, 64, 512, cache))
+    spans = [*LONG, (1030, 3100), (5, 9), (1500, 0)]  # the long ones are expanded
+    check_latent_attention(*latent_case(spans, torch.bfloat16, heads, 128, 64, 512, cache, 65))
 
 
 @pytest.mark.parametrize(

@@ -43,10 +43,6 @@ class GatedDeltaNet(Struct, frozen=True, kw_only=True, tag="gated_delta_net"):
             )
 
     @property
-    def heads(self) -> int:
-        return self.value_heads
-
-    @property
     def max_tp(self) -> int:
         return self.value_heads
 

@@ -76,7 +76,7 @@ class LatentAttention(Struct, frozen=True, kw_only=True, tag="latent_attention")
 
     def peak_features(self, tp: TPRank) -> int:
         """The latent, and for each head its query and its output, as they are and as latents."""
-        head = self.nope_dim + 2 * self.rope.dim + 2 * self.kv_rank + self.value_dim
+        head = self.nope_dim + 2 * self.rope.dim + 2 * self.kv_rank + 2 * self.value_dim
         return self.kv_rank + self.rope.dim + len(tp.share(self.heads)) * head
 
     def smoothing_pairs(self) -> list[SmoothingPair]:

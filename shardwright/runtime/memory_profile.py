@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from shardwright.kernels.operands import PAGE
 from shardwright.models.layout import RankLayout
 from shardwright.runtime.cache_config import CacheConfig
 from shardwright.runtime.step import SchedulerOutput
@@ -42,9 +41,8 @@ class DeviceInfo:
 
 
 def dummy_step(num_tokens: int, num_sampled: int, config: CacheConfig) -> SchedulerOutput:
-    """Short prompts, of which `num_sampled` get a token. They all write to the null block."""
-    longest = min(PAGE, config.limits.max_seq_len)
-    prompts = max(num_sampled, math.ceil(num_tokens / longest))
+    """The fewest prompts of which `num_sampled` get a token. They all write to the null block."""
+    prompts = max(num_sampled, math.ceil(num_tokens / config.limits.max_seq_len))
     lengths = (num_tokens + np.arange(prompts, dtype=np.int32)) // prompts
     tokens = np.zeros((3 + len(config.groups), num_tokens), np.int32)
     tokens[1] = np.concatenate([np.arange(length) for length in lengths])

@@ -42,13 +42,11 @@ def mixer_kernel(
 
 
 def _latent_layer(op: PagedLatentAttention[Tensor], ropes: Sequence[Rope]) -> LatentAttention:
-    by_head = op.kv_b.view(op.heads, -1, op.cache.kv_rank)
-    key_up, value_up = by_head.tensor_split([op.nope_dim], dim=1)
     return LatentAttention(
         scale=op.scale,
         rope=ropes.index(op.rope),
         interleaved_rope=op.interleaved_rope,
         kv_norm=op.kv_norm,
-        key_up=key_up,
-        value_up=value_up,
+        up=op.kv_b.view(op.heads, -1, op.cache.kv_rank),
+        nope_dim=op.nope_dim,
     )

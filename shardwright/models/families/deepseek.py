@@ -24,6 +24,7 @@ from shardwright.models.origins import Layouts, Origin, Origins
 from shardwright.models.sizes import Count, Positive, Size
 from shardwright.models.spec import ModelSpec
 
+_HeadDim = Annotated[int, Meta(ge=1, le=256)]  # what the GPU kernels have room for
 _ATTENTION = "layers.{}.self_attn"
 _NAMES = llama.NAMES | {
     "q_a": f"{_ATTENTION}.q_a_proj",
@@ -58,9 +59,9 @@ class _Keys(moe.GroupedKeys):
     first_k_dense_replace: int = 3
     q_lora_rank: Size | None = 1536
     kv_lora_rank: LatentDim = 512
-    qk_nope_head_dim: Size = 128
+    qk_nope_head_dim: _HeadDim = 128
     qk_rope_head_dim: Annotated[int, Meta(ge=2, le=128, multiple_of=2)] = 64
-    v_head_dim: Size = 128
+    v_head_dim: _HeadDim = 128
     rope_interleave: bool | None = True
     attention_bias: bool = False
 
