@@ -105,7 +105,7 @@ def test_as_published(shop, family):
 def test_in_the_wrapper_that_transformers_saves(shop, family):
     wrapper = tiny_mixers.wrapped(family, tiny.make(family))
     wrapper.save_pretrained(shop.folder / "model")
-    with shop.engine() as engine:
+    with shop.engine(*VALIDATED) as engine:
         assert_matches(engine, wrapper)
 
 

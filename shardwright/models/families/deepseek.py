@@ -1,8 +1,7 @@
 """DeepSeek V3, V3.1 and R1, and Kimi K2 and K2.5, which have the same architecture."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
 from msgspec import Meta
@@ -20,7 +19,7 @@ from shardwright.models.families.keys import (
 from shardwright.models.latent_attention import LatentAttention, LatentDim
 from shardwright.models.layer import LayerSpec
 from shardwright.models.norms import NormSpec
-from shardwright.models.origins import Layouts, Origin, Origins
+from shardwright.models.origins import Origins
 from shardwright.models.sizes import Count, Positive, Size
 from shardwright.models.spec import ModelSpec
 
@@ -111,17 +110,7 @@ class DeepseekV3(Family):
     def origins(self, config: Config, layer: LayerSpec) -> Origins:
         assert isinstance(layer.mixer, LatentAttention)
         direct_q = {"q_a": llama.NAMES["q"]} if layer.mixer.q_rank is None else {}
-        names = {**_NAMES, **direct_q, **moe.origins(layer, shared="shared_experts")}
-        return {module: _or_as_blocks(layouts) for module, layouts in names.items()}
-
-
-@cache
-def _or_as_blocks(layouts: Layouts) -> Layouts:
-    """transformers saves the layers of Kimi K2.5 under the name that its vision tower has."""
-    given = layouts if isinstance(layouts, tuple) else (layouts,)
-    origins = [Origin(one) if isinstance(one, str) else one for one in given]
-    blocks = [replace(one, module=one.module.replace("layers.", "blocks.")) for one in origins]
-    return (*origins, *blocks, origins[-1])
+        return {**_NAMES, **direct_q, **moe.origins(layer, shared="shared_experts")}
 
 
 def _attention(config: Config, keys: _Keys) -> LatentAttention:
