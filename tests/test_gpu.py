@@ -16,32 +16,30 @@ from shardwright.runtime.collectives import NcclCollectives
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-METHODS = ["none", "int8", "int4", "fp8", "gptq", "awq", "smoothquant"]
+FAMILIES = tiny.CONFIGS | tiny.RECENT
+METHODS = ["none", "int8", "int4", "fp8", "fp8-block", "mxfp4", "nvfp4"]
+CALIBRATED = ["gptq", "awq", "smoothquant"]
 # Naming an absent card leaves the compiling to the first load, which all tests then share.
 UNTUNED = ("gpu=t4", "limits.max_batch_size=1")
 
 
 def save_wide(family, folder, **changes):
     """Wide enough for the packed kernels."""
-    widths = {"hidden_size": 384, **changes}
-    if "intermediate_size" in tiny.CONFIGS[family]:
-        widths.setdefault("intermediate_size", 512)
-    if "head_dim" in tiny.CONFIGS[family]:
-        widths["head_dim"] = 64
-    tiny.save(family, folder / "model", True, torch.bfloat16, **widths)
-    # Without it, transformers reads the tiny BPE as the family's own kind of tokenizer.
-    settings = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
-    (folder / "model/tokenizer_config.json").write_text(settings)
+    wide = {"intermediate_size": 512, "moe_intermediate_size": 128, "head_dim": 64}
+    widths = {key: size for key, size in wide.items() if key in FAMILIES[family]}
+    tiny.save(family, folder / "model", True, torch.bfloat16, hidden_size=384, **widths | changes)
 
 
-@pytest.mark.parametrize("family", tiny.CONFIGS)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("method", METHODS + CALIBRATED)
 def test_the_error_is_within_twice_plain_pytorch(shop, family, method, record_property):
-    """Both are measured against transformers in float32. A CPU runs the plain definitions."""
+    """Both pass validate, where `closest_share` is the largest error of a part over its limit."""
     save_wide(family, shop.folder)
-    words = (f"quantize={method}", *CALIBRATION, *UNTUNED, "until=validate", "validate.window=100")
+    words = [f"quantize={method}", *(CALIBRATION if method in CALIBRATED else ())]
+    words += ["gpu=t4", "limits.max_batch_size=4", "until=validate"]
+    words += ["validate.window=100", "validate.windows=1", "validate.max_length=512"]
     ours, plain = (
-        shop.build(*words, f"device={device}").stages["validate"].metrics["logit_error"]
+        shop.build(*words, f"device={device}").stages["validate"].metrics["closest_share"]
         for device in ("cuda", "cpu")
     )
     record_property("ratio", ours / plain)
