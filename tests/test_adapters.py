@@ -9,7 +9,7 @@ import tiny
 import tokenizers
 import torch
 from harness import assert_matches, logprobs, statuses, weights_of
-from test_quantized_sources import save_gptq
+from test_quantized_sources import VALIDATE, save_gptq
 
 from shardwright import Engine
 from shardwright.planning import host
@@ -63,7 +63,7 @@ def train(model, vocab=None, safe=True, **settings):
 )
 def test_a_merge_matches_peft(shop, family, settings):
     adapted = train(tiny.save(family, MODEL), **settings)
-    with shop.engine(MERGE, "parallel.tp=3") as engine:
+    with shop.engine(MERGE, "parallel.tp=3", *VALIDATE) as engine:
         assert_matches(engine, adapted)
 
 
@@ -77,14 +77,14 @@ def test_a_merge_matches_peft(shop, family, settings):
 )
 def test_a_head_that_stays_tied(shop, settings):
     adapted = train(tiny.save("llama-biased-tied", MODEL), **settings)
-    with shop.engine(MERGE) as engine:
+    with shop.engine(MERGE, *VALIDATE) as engine:
         assert engine.manifest.spec.tied
         assert_matches(engine, adapted)
 
 
 def test_quantizing_follows_the_merge(shop):
     adapted = train(tiny.save("llama", MODEL))
-    ours = shop.build(MERGE, "quantize=int8", "output=ours").engine
+    ours = shop.build(MERGE, "quantize=int8", "output=ours", *VALIDATE).engine
     adapted.merge_and_unload().save_pretrained("merged")
     with shop.engine("model.source=merged", "quantize=int8") as theirs, Engine.load(ours) as engine:
         tokens = list(range(40))
@@ -93,7 +93,7 @@ def test_quantizing_follows_the_merge(shop):
 
 def test_an_adapter_on_a_quantized_base(shop):
     adapted = train(save_gptq("llama"), target_modules=["q_proj", "down_proj"])
-    with shop.engine(MERGE, "model.dtype=float32", "parallel.tp=2") as engine:
+    with shop.engine(MERGE, "model.dtype=float32", "parallel.tp=2", *VALIDATE) as engine:
         kept = {name.split(".")[1] for name in engine.manifest.scheme.formats}
         assert kept == {"out", "up"}
         assert_matches(engine, adapted)
@@ -105,7 +105,7 @@ def test_an_adapter_as_the_source_brings_its_base_and_its_tokenizer(shop, llama)
     tokenizer.add_special_tokens(["<tool>"])
     tokenizer.save("adapter/tokenizer.json")
     shutil.copy(MODEL / "config.json", ADAPTER)  # as some trainers do
-    with shop.engine("model.source=adapter") as engine:
+    with shop.engine("model.source=adapter", *VALIDATE) as engine:
         assert engine.tokenizer.encode("<tool>") == [tiny.VOCAB]
         assert_matches(engine, adapted)
     assert "Only one can be merged" in shop.refusal("model.source=adapter", MERGE)

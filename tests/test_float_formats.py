@@ -13,6 +13,7 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from harness import assert_matches, weights_of
 from safetensors.torch import load_file
+from test_quantized_sources import VALIDATE
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from shardwright.checkpoints.quantized_scheme import described_scheme
@@ -65,7 +66,7 @@ def rename(config, **suffixes):
 
 def assert_read_exactly(shop, model, method, sizes=(1, 2, 3)):
     for tp in sizes:
-        with shop.engine(f"parallel.tp={tp}") as engine:
+        with shop.engine(f"parallel.tp={tp}", *(VALIDATE if tp == sizes[-1] else ())) as engine:
             assert engine.manifest.scheme.method == method
             assert_matches(engine, model)
     planned = described_scheme(read_model(load_config(MODEL / "config.json"), Corrections()))
@@ -149,7 +150,7 @@ def save_gpt_oss():
 def test_gpt_oss(shop):
     assert_read_exactly(shop, save_gpt_oss(), "mxfp4")
     experts = load_file("engine/rank-2/layer-001.safetensors")["expert_up.weight"]
-    record = shop.build("quantize=int8", "parallel.tp=3")
+    record = shop.build("quantize=int8", "parallel.tp=3", *VALIDATE)
     assert record.metrics("quantize")["notes"] == [
         "Converted q, k, v, out from float to int8.",
         "Kept expert_gate, expert_up, expert_down in mxfp4, as the source has them.",
@@ -190,7 +191,7 @@ def test_converting_equals_quantizing_the_dequantized_model(shop, preset, method
     compress("llama", {preset: ["Linear"]}, **WIDE).save_pretrained("floats")
     words = (f"quantize={method}", "parallel.tp=2")
     expected = weights_of(shop.build("model.source=floats", *words).engine)
-    record = shop.build(*words)
+    record = shop.build(*words, *VALIDATE)
     assert f" to {method}." in record.metrics("quantize")["notes"][0]
     assert weights_of(record.engine) == expected
 

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from shardwright import Engine
 
 MODEL, WEIGHTS = Path("model"), Path("model/model.safetensors")
+VALIDATE = ("until=validate", "validate.window=40", "validate.max_length=128")
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 PER_TOKEN = {"strategy": "token", "dynamic": True}
 
@@ -134,8 +135,8 @@ def shuffled(columns):
 )
 def test_gptq_in_activation_order(shop, family, form):
     model = save_gptq(family, order=shuffled, **form)
-    for tp in (1, 2, 3):
-        with shop.engine("model.dtype=float32", f"parallel.tp={tp}") as engine:
+    for tp, words in ((1, ()), (2, VALIDATE), (3, ())):
+        with shop.engine("model.dtype=float32", f"parallel.tp={tp}", *words) as engine:
             assert len(engine.manifest.scheme.formats) == 8
             assert_matches(engine, model)
 

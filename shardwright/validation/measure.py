@@ -99,7 +99,7 @@ def measure(
 def _reference(manifest: Manifest, original: Original, device: torch.device) -> Reference:
     spec, config, corrections = manifest.spec, original.config, original.corrections
     model = empty_model(config, corrections, spec.vocab, device)
-    stored = SourceTensors(original.source, config)
+    stored = SourceTensors(original.source, config, original.quantized.checkpoint.adapter)
     tied = bool(corrections.overrides.get("tie_word_embeddings"))
     parameters = Parameters(model, config, stored, original.quantized, insists_on_tying=tied)
     dtypes = (getattr(torch, name) for name in (spec.dtype, manifest.limits.cache_dtype(spec)))

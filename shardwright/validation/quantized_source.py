@@ -33,7 +33,7 @@ def dequantized(parts: Parts, settings: Mapping[str, Any]) -> Matrix | None:
     values = parts.get("weight_packed") or parts["weight"]
     if values.dtype == "uint8":
         return fp4(values, scales, _global_scale(parts))
-    return _scaled(parts, values, scales, settings)
+    return scaled(parts, values, scales, settings)
 
 
 def fp4(codes: Stored, scales: Stored, global_scale: float = 1.0) -> Matrix:
@@ -59,7 +59,7 @@ def _global_scale(parts: Parts) -> float:
     return 1.0
 
 
-def _scaled(parts: Parts, values: Stored, scales: Stored, settings: Mapping[str, Any]) -> Matrix:
+def scaled(parts: Parts, values: Stored, scales: Stored, settings: Mapping[str, Any]) -> Matrix:
     """compressed-tensors' integers, and FP8 with a scale for each tensor, row, group or block."""
     stored, factors = as_stored(values), as_stored(scales)
     height, width = stored.shape

@@ -7,17 +7,22 @@ from typing import Any
 
 from shardwright.checkpoints import pickles, safetensors
 from shardwright.checkpoints.names import bare_name
-from shardwright.checkpoints.source import Source
+from shardwright.checkpoints.source import AdapterFiles, Source
 from shardwright.checkpoints.stored import Stored
 from shardwright.validation import publishers, quantized_source
+from shardwright.validation.adapter import Lora
 from shardwright.validation.matrices import Matrix, as_stored, joined
 
 _BLOCKS = re.compile(r"^blocks\.")  # as transformers saves the text layers of Kimi K2.5
 _MXFP4_CODES, _MXFP4_SCALES = "_blocks", "_scales"
+_FP8_SCALES = "_scale_inv"
+_EMBEDDING, _HEAD = re.compile(r"(embed_tokens|wte|word_embeddings)\.weight"), "lm_head.weight"
 
 
 class SourceTensors:
-    def __init__(self, source: Source, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: Source, config: Mapping[str, Any], adapter: AdapterFiles | None
+    ) -> None:
         """`config` is the text model's, with any `quantization_config`."""
         self._config = config
         self._quantization = config.get("quantization_config") or {}
@@ -34,13 +39,34 @@ class SourceTensors:
                 self._modules[module][end] = stored
                 is_matrix = end in quantized_source.VALUES
                 self.names.add(f"{module}.weight" if is_matrix else name.removesuffix(_MXFP4_CODES))
+        self._lora = Lora(adapter) if adapter else None
+        if self._lora:
+            self._replace(self._lora)
 
     def matrix(self, name: str, expert: int | None = None, transposed: bool = False) -> Matrix:
         """[outputs, inputs], of one expert if the tensor holds all.
 
         With `transposed`, the class holds it as [inputs, outputs], and so does a float file.
         """
+        matrix = self._base(name, expert, transposed)
+        return self._lora.merged(matrix, name, expert) if self._lora else matrix
+
+    def _replace(self, lora: Lora) -> None:
+        """PEFT changes the two sides of a tied head apart, unless it is told otherwise."""
+        table = next(filter(_EMBEDDING.fullmatch, self.names), None)
+        saved = {name: [stored] for name, stored in lora.saved.items() if name in self.names}
+        if table and _HEAD not in self.names and not lora.keeps_tying:
+            self._copies[_HEAD] = [lora.saved.get(_HEAD) or self._copies[table][0]]
+            self.names.add(_HEAD)
+        self._copies.update(saved)
+
+    def _base(self, name: str, expert: int | None, transposed: bool) -> Matrix:
         module, _, end = name.rpartition(".")
+        if expert is not None and name + _FP8_SCALES in self._copies:
+            values, scales = (
+                self._copies[name + end][0].select(0, expert) for end in ("", _FP8_SCALES)
+            )
+            return quantized_source.scaled({}, values, scales, self._quantization)
         if expert is not None and name + _MXFP4_CODES in self._copies:
             codes, scales = (self._copies[name + end][0] for end in (_MXFP4_CODES, _MXFP4_SCALES))
             return quantized_source.fp4(codes.select(0, expert), scales.select(0, expert))
