@@ -13,6 +13,16 @@ def test_fp4_rounds_to_nearest_even():
     assert np.array_equal(floats.to_fp4(values), expected)
 
 
+def test_halves_round_to_nearest_even():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[1:] + halves[:-1]) / 2
+    ends = np.array([65519, 65520, 1e30, np.inf, 1e-30], np.float32)
+    values = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, 7e4), ends])
+    values = np.concatenate([values, -values])
+    with np.errstate(over="ignore"):
+        assert floats.from_float32(values, "float16").tobytes() == values.astype("f2").tobytes()
+
+
 def test_fp4_formats_dequantize():
     random = np.random.default_rng(0)
     codes = random.integers(16, size=(125, 64), dtype=np.uint8)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _INFINITY_BITS = {"float32": 0x7F800000, "float16": 0x7C00, "uint16": 0x7F80}
+_HALF_OVERFLOW_BITS = 0x47800000  # 65,536, which rounds to infinity
 _FP4_SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _FP4 = np.concatenate([_FP4_SIZES, -_FP4_SIZES])
 _FP4_PAIRS = np.stack([np.tile(_FP4, 16), _FP4.repeat(16)], axis=1).view(np.uint64).ravel()
@@ -37,10 +38,15 @@ def to_float32(block: Array) -> Array:
 
 def from_float32(values: Array, dtype: str) -> Array:
     """Round to the nearest value of `dtype`, ties to even."""
-    if dtype != "bfloat16":
-        with np.errstate(over="ignore"):
-            return values.astype(dtype, copy=False)
+    if dtype == "float32":
+        return values.astype(dtype, copy=False)
     bits = values.view(np.uint32)
+    if dtype == "float16":  # numpy would convert them one by one
+        sizes = bits & 0x7FFFFFFF
+        np.minimum(sizes, _HALF_OVERFLOW_BITS, out=sizes)
+        halves = _round_sizes(sizes, np.uint16, mantissa_bits=10, min_exponent=-14)
+        halves |= np.signbit(values) * np.uint16(0x8000)
+        return halves.view(np.float16)
     rounded: Array = bits >> 16
     rounded &= 1
     rounded += 0x7FFF
@@ -83,18 +89,26 @@ def from_e8m0(codes: Array) -> Array:
 
 
 def _to_minifloat(block: Array, sign: int, mantissa_bits: int, min_exponent: int) -> Array:
-    bits, dropped = block.view(np.uint32), 23 - mantissa_bits
-    signs = np.signbit(block).view(np.uint8) * np.uint8(sign)
+    bits, signs = block.view(np.uint32), np.signbit(block).view(np.uint8) * np.uint8(sign)
     bits &= 0x7FFFFFFF
+    codes = _round_sizes(bits, np.uint8, mantissa_bits, min_exponent)
+    codes |= signs
+    return codes
+
+
+def _round_sizes(
+    bits: Array, storage: type[np.unsignedinteger[Any]], mantissa_bits: int, min_exponent: int
+) -> Array:
+    """The bits of a shorter float, from those of float32 magnitudes, which are overwritten."""
+    sizes, dropped = bits.view(np.float32), 23 - mantissa_bits
     # Adding a power of two 2**dropped times a value's own leaves that value's top bits in the
     # sum's lowest ones. Values below the smallest normal exponent share its spacing.
-    exponents = np.clip(block, 2.0**min_exponent, 448).view(np.uint32)
+    exponents = np.clip(sizes, 2.0**min_exponent, 65536).view(np.uint32)
     exponents &= 0x7F800000
     exponents += dropped << 23
-    block += exponents.view(np.float32)
+    sizes += exponents.view(np.float32)
     exponents >>= dropped
     bits += exponents
-    codes = bits.astype(np.uint8)
-    codes -= ((127 + dropped + min_exponent) << mantissa_bits) & 0xFF
-    codes |= signs
+    codes = bits.astype(storage)
+    codes -= storage(((127 + dropped + min_exponent) << mantissa_bits) & np.iinfo(storage).max)
     return codes
