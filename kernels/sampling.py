@@ -4,6 +4,7 @@ A token is drawn as the largest of the scores plus Gumbel noise. The noise is a 
 the position and the token, so a request's draws do not depend on what it is batched with.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ SETTINGS = (
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
+    "min_p",
 )
 MIX = (0x7FEB352D, 0x846CA68B)  # the multipliers of Chris Wellons' lowbias32 hash
 
@@ -34,6 +36,8 @@ class SamplerState:
 
     Only the rows of requests with a penalty are kept up."""
     last_tokens: Tensor
+    token_masks: Tensor | None = None
+    """int32 [requests, 1 + words]: 1 if the request has a mask, then a bit for each token."""
 
 
 def sample(logits: Tensor, req_indices: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
@@ -42,11 +46,13 @@ def sample(logits: Tensor, req_indices: Tensor, positions: Tensor, state: Sample
     for row, (req_index, position) in enumerate(
         zip(req_indices.tolist(), positions.tolist(), strict=True)
     ):
-        temperature, top_p, top_k, *penalties = state.settings[req_index].tolist()
+        temperature, top_p, top_k, *penalties, min_p = state.settings[req_index].tolist()
         raw, penalised = logits[row].float(), penalties != [1, 0, 0]
         scores = _penalise(raw, state.counts[req_index], *penalties) if penalised else raw
+        if state.token_masks is not None and state.token_masks[req_index, 0]:
+            scores = _keep_allowed(scores, state.token_masks[req_index, 1:])
         if temperature > 0:
-            scores = _keep_likeliest(scores / temperature, int(top_k), top_p)
+            scores = _keep_likeliest(scores / temperature, int(top_k), top_p, min_p)
             scores += _gumbel(int(state.seeds[req_index]), position, len(raw)).to(raw.device)
         token = int(scores.max(0).indices)
         chosen[row, 0], chosen[row, 1] = token, raw[token] - raw.logsumexp(0)
@@ -64,14 +70,21 @@ def _penalise(
     return repeated.where(counts > 0, scores) - presence * (in_output > 0) - frequency * in_output
 
 
-def _keep_likeliest(scores: Tensor, top_k: int, top_p: float) -> Tensor:
-    """Top-k, then top-p of what is left. Tokens that tie with the last one kept are kept."""
+def _keep_allowed(scores: Tensor, mask: Tensor) -> Tensor:
+    bits = mask[:, None] >> torch.arange(32, dtype=mask.dtype, device=mask.device) & 1
+    return scores.where(bits.flatten()[: len(scores)] != 0, -torch.inf)
+
+
+def _keep_likeliest(scores: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """Top-k, top-p of what is left, then min-p. Tokens that tie with the last one kept are kept."""
     if 0 < top_k < len(scores):
         scores = scores.where(scores >= scores.topk(top_k).values[-1], -torch.inf)
     if top_p < 1:
         ranked = scores.sort(descending=True).values
         last = (ranked.softmax(0).cumsum(0)[:-1] < top_p).sum()
         scores = scores.where(scores >= ranked[last], -torch.inf)
+    if min_p > 0:
+        scores = scores.where(scores >= scores.max() + math.log(min_p), -torch.inf)
     return scores
 
 

@@ -26,6 +26,7 @@ def sample(logits: Tensor, req_indices: Tensor, positions: Tensor, state: Sample
         "Settings": state.settings,
         "Seeds": state.seeds,
         "Counts": state.counts,
+        "Masks": state.token_masks,
         "Partial": partial,
         "STRIDE": logits.stride(0),
         "VOCAB": vocab,
@@ -49,9 +50,9 @@ def _mix(x: Value) -> Value:
 @jit
 def _request(
     Logits: Value, ReqIndices: Value, Positions: Value, Settings: Value, Seeds: Value,
-    Counts: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr,
+    Counts: Value, Masks: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """This program's row: where its logits and counts are, its settings, and its noise's key."""
+    """This program's row: its logits, counts, temperature, penalties, noise key and mask."""
     row = tl.program_id(0).to(tl.int64)
     req_index = tl.load(ReqIndices + row).to(tl.int64)
     own = Settings + req_index * _SETTINGS
@@ -61,13 +62,20 @@ def _request(
     key = _mix(_mix(seed.to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
     key = _mix(key ^ tl.load(Positions + row).to(tl.uint32))
     penalties = (penalised, repetition, presence, frequency)
-    return Logits + row * STRIDE, Counts + req_index * VOCAB, tl.load(own), penalties, key
+    counts = Counts + req_index * VOCAB
+    if Masks is None:
+        mask = (row < 0, counts)  # never read
+    else:
+        own_mask = Masks + req_index * (1 + (VOCAB + 31) // 32)
+        mask = (tl.load(own_mask) != 0, own_mask + 1)
+    return Logits + row * STRIDE, counts, tl.load(own), penalties, key, mask
 
 
 @jit
 def _scores(request: Value, tokens: Value, VOCAB: tl.constexpr) -> Value:
-    """The logits of some tokens, and their scores after penalties and temperature."""
-    logits, counts, temperature, penalties, _ = request
+    """The logits of some tokens, and their scores after penalties, mask and temperature."""
+    logits, counts, temperature, penalties, _, mask = request
+    masked, words = mask
     penalised, repetition, presence, frequency = penalties
     raw = tl.load(logits + tokens, tokens < VOCAB, other=float("-inf")).to(tl.float32)
     scores = raw
@@ -75,6 +83,9 @@ def _scores(request: Value, tokens: Value, VOCAB: tl.constexpr) -> Value:
         seen = tl.load(counts + tokens, tokens < VOCAB, other=0)
         scores = tl.where(seen > 0, tl.where(raw > 0, raw / repetition, raw * repetition), raw)
         scores -= tl.where(seen > 1, presence + frequency * (seen >> 1), 0.0)
+    if masked:
+        bits = tl.load(words + (tokens >> 5), tokens < VOCAB, other=0) >> (tokens & 31)
+        scores = tl.where((bits & 1) != 0, scores, float("-inf"))
     return raw, scores / tl.where(temperature > 0, temperature, 1.0)
 
 
@@ -89,10 +100,11 @@ def _gumbel(key: Value, tokens: Value) -> Value:
 @jit(do_not_specialize_on_alignment=["ReqIndices", "Positions"])
 def _scan(
     Logits: Value, ReqIndices: Value, Positions: Value, Settings: Value, Seeds: Value,
-    Counts: Value, Partial: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
+    Counts: Value, Masks: Value, Partial: Value, STRIDE: tl.constexpr, VOCAB: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One chunk of one row: its share of the softmax, and its best token with no top-k or top-p."""
-    request = _request(Logits, ReqIndices, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
+    request = _request(Logits, ReqIndices, Positions, Settings, Seeds, Counts, Masks, STRIDE, VOCAB)
     first = tl.program_id(1) * CHUNK
     tokens = first + tl.arange(0, CHUNK)
     raw, scores = _scores(request, tokens, VOCAB)
@@ -160,10 +172,10 @@ def _draw_above(request: Value, cutoff: Value, VOCAB: tl.constexpr, CHUNK: tl.co
 @jit(do_not_specialize_on_alignment=["ReqIndices", "Positions"])
 def _choose(
     Logits: Value, ReqIndices: Value, Positions: Value, Settings: Value, Seeds: Value,
-    Counts: Value, Partial: Value, LastTokens: Value, Chosen: Value, STRIDE: tl.constexpr,
-    VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+    Counts: Value, Masks: Value, Partial: Value, LastTokens: Value, Chosen: Value,
+    STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    request = _request(Logits, ReqIndices, Positions, Settings, Seeds, Counts, STRIDE, VOCAB)
+    request = _request(Logits, ReqIndices, Positions, Settings, Seeds, Counts, Masks, STRIDE, VOCAB)
     row, chunks = tl.program_id(0), tl.arange(0, CHUNKS)
     used: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
     partial, mask = Partial + (row * used + chunks) * 4, chunks < used
@@ -173,17 +185,18 @@ def _choose(
     token = tl.load(Partial + (row * used + tl.minimum(winner, used - 1)) * 4 + 3).to(tl.int32)
 
     req_index = tl.load(ReqIndices + row)
-    top_p, top_k = (
-        tl.load(Settings + req_index * _SETTINGS + 1),
-        tl.load(Settings + req_index * _SETTINGS + 2),
-    )
-    if (request[2] > 0) & ((top_p < 1) | (top_k > 0)) & (total >= 1):  # NaN fails the last test
+    own = Settings + req_index * _SETTINGS
+    top_p, top_k, min_p = tl.load(own + 1), tl.load(own + 2), tl.load(own + 6)
+    truncated = (top_p < 1) | (top_k > 0) | (min_p > 0)
+    if (request[2] > 0) & truncated & (total >= 1):  # NaN fails the last test
         _, _, _, peak = _split_at(request, float("inf"), 0.0, VOCAB, CHUNK)
         _, mass, cutoff, _ = _split_at(request, _LOWEST, peak, VOCAB, CHUNK)
         if top_k > 0:
             cutoff, mass = _cutoff(request, cutoff, mass, peak, top_k, False, VOCAB, CHUNK)
         if top_p < 1:
             cutoff, mass = _cutoff(request, cutoff, mass, peak, top_p * mass, True, VOCAB, CHUNK)
+        if min_p > 0:
+            cutoff = tl.maximum(cutoff, peak + tl.minimum(tl.log(min_p), 0.0))
         token = _draw_above(request, cutoff, VOCAB, CHUNK)
 
     token = tl.minimum(token, VOCAB - 1)

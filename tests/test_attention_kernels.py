@@ -206,7 +206,7 @@ def test_sampling_draws_the_same_tokens(dtype):
     ]
     rows, vocab = len(settings), 5003
     state = sampling.SamplerState(
-        torch.tensor(settings, device=DEVICE),
+        torch.tensor([[*row, 0] for row in settings], device=DEVICE),
         torch.randint(2**62, (rows,), device=DEVICE),
         torch.randint(6, (rows, vocab), dtype=torch.int32, device=DEVICE),
         torch.zeros(rows, dtype=torch.int32, device=DEVICE),

@@ -149,16 +149,17 @@ def run_generate(capsys, *words, lines=()):
 
 
 def test_the_generation_config_fills_what_a_request_leaves_out(shop, llama, capsys):
-    model = {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "repetition_penalty": 1.5}
+    model = {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "repetition_penalty": 1.5, "min_p": 0.9}
     usual = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1, "max_tokens": 16}
+    usual["min_p"] = 0
     with shop.engine() as engine:
         by_model = engine.generate("The", seed=1, max_tokens=9, **model)
         by_openai = engine.generate("The", seed=1)
         greedy = engine.generate("The", max_tokens=64, **model | {"temperature": 0})
     assert by_model.token_ids != by_openai.token_ids[:9]
     path = Path("model/generation_config.json")
-    tiny.edit_json(path, do_sample=True, max_new_tokens=9, min_p=0.1, **model)
-    assert "min_p" in shop.build().stages["convert"].metrics["notes"][0]
+    tiny.edit_json(path, do_sample=True, max_new_tokens=9, typical_p=0.1, **model)
+    assert "typical_p" in shop.build().stages["convert"].metrics["notes"][0]
     with Engine.load("engine") as engine:
         assert engine.generate("The", seed=1).token_ids == by_model.token_ids
         assert engine.generate("The", seed=1, **usual).token_ids == by_openai.token_ids

@@ -188,7 +188,7 @@ def test_offsets_past_2_to_the_31():
     logits = logits.as_strided((3, vocab), (stride, 1)).copy_(torch.randn(3, vocab))
     rows = torch.arange(3, dtype=torch.int32, device=DEVICE)
     state = sampling.SamplerState(
-        torch.tensor([[0.0, 1, 0, 1, 0, 0]] * 3, device=DEVICE),
+        torch.tensor([[0.0, 1, 0, 1, 0, 0, 0]] * 3, device=DEVICE),
         rows.long(),
         rows.new_zeros(3, vocab),
         rows.clone(),

@@ -105,7 +105,7 @@ def test_repetition_penalty_is_transformers(shop, llama):
 
 
 def draw(logits, counts=None, position=0, **changes):
-    values = dict(zip(sampling.SETTINGS, (1.0, 1, 0, 1, 0, 0), strict=True)) | changes
+    values = dict(zip(sampling.SETTINGS, (1.0, 1, 0, 1, 0, 0, 0), strict=True)) | changes
     counts = torch.zeros(1, len(logits), dtype=torch.int32) if counts is None else counts
     state = sampling.SamplerState(
         torch.tensor([list(values.values())]).float(), torch.tensor([7]), counts, torch.zeros(1)

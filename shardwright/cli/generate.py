@@ -5,7 +5,6 @@ import json
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -64,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         ("temperature", float),
         ("top-p", float),
         ("top-k", int),
+        ("min-p", float),
         ("seed", int),
         ("repetition-penalty", float),
     ):
@@ -98,12 +98,11 @@ def _answer_all(engine: Engine, lines: Lines, flags: dict[str, Any], chat: bool)
 
     status, completions = 0, engine.completions(requests())
     for completion in tqdm(completions, unit="request", leave=False, delay=1, disable=None):
-        number, answer = numbers.popleft(), asdict(completion)
+        number = numbers.popleft()
+        answer = {name: value for name, value in vars(completion).items() if value is not None}
         if completion.error:
             status = 1
             tqdm.write(f"error: line {number}: {completion.error}", file=sys.stderr)
-        else:
-            del answer["error"]
         tqdm.write(json.dumps(answer), file=sys.stdout)
         sys.stdout.flush()
     return status

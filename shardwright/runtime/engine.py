@@ -10,11 +10,13 @@ from typing import Any, Self, cast, overload
 
 from shardwright.formats.floats import Array
 from shardwright.runtime.answers import Answer
+from shardwright.runtime.constraints import Constraint, Constraints
 from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.prompts import Prompts
 from shardwright.runtime.replicas import Replicas
 from shardwright.runtime.request import Completion, Request
-from shardwright.runtime.sequence import Sequence
+from shardwright.runtime.scheduler import SchedulerStats
+from shardwright.runtime.sequence import Sequence, TokenOptions
 from shardwright.system.errors import ShardwrightError
 from shardwright.tokenization.chat import Message
 
@@ -68,6 +70,7 @@ class Engine:
         self.worker_info = replicas.worker_info
         self.prompts = Prompts.of(folder, manifest).within(replicas.max_seq_len)
         self.tokenizer = self.prompts.tokenizer
+        self.constraints = Constraints(self.prompts)
         self._replicas = replicas
         self._answers: dict[Sequence, Answer] = {}
 
@@ -141,19 +144,35 @@ class Engine:
     def submit(self, request: Request, streamed: bool = False) -> Answer:
         """Queue a request. Calls to `step` then fill in the answer."""
         request = self.prompts.admit(request)
-        sequence = self._replicas.add(request.resolve(), list(cast(list[int], request.prompt)))
-        answer = self._answers[sequence] = Answer(sequence, request, self.prompts, streamed)
-        return answer
+        return self.enqueue(request, self.constraints.start(request), streamed)
+
+    def enqueue(
+        self,
+        request: Request,
+        constraint: Constraint | None,
+        streamed: bool,
+        group: int | None = None,
+    ) -> Answer:
+        """The end of `submit`, for a caller that admits and compiles requests on another thread."""
+        options = TokenOptions.of(request, constraint.first_mask if constraint else None)
+        tokens = list(cast(list[int], request.prompt))
+        sequence = self._replicas.add(request.resolve(), tokens, options, group)
+        self._answers[sequence] = Answer(sequence, request, self.prompts, streamed, constraint)
+        return self._answers[sequence]
 
     def step(self) -> list[Answer]:
         """Keep the ranks busy and wait for one step. Returns the answers that grew."""
-        grown = []
+        grown, constrained = [], []
         for sequence, token, logprob in self._replicas.step():
             if answer := self._answers.get(sequence):
                 answer.add(token, logprob)
                 grown.append(answer)
                 if answer.completion.finish_reason:
                     self.cancel(answer)
+                elif answer.constraint:
+                    constrained.append(answer)
+        if constrained:
+            self._update_masks(constrained)
         return grown
 
     def cancel(self, answer: Answer) -> None:
@@ -175,6 +194,11 @@ class Engine:
         return self._replicas.free_pages
 
     @property
+    def stats(self) -> list[SchedulerStats]:
+        """For each replica."""
+        return self._replicas.stats
+
+    @property
     def caveat(self) -> str | None:
         """What a user should be told about how this engine runs here."""
         return self._replicas.caveat
@@ -187,6 +211,18 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _update_masks(self, answers: list[Answer]) -> None:
+        """On a GPU, the layers of the step that needs these masks are running meanwhile."""
+        constraints = [cast(Constraint, answer.constraint) for answer in answers]
+        for answer, mask in zip(answers, self.constraints.masks(constraints), strict=True):
+            if isinstance(mask, ShardwrightError):
+                answer.fail(str(mask))
+                self.cancel(answer)
+                continue
+            self._replicas.set_token_mask(answer.sequence, mask)
+            if mask is None:
+                answer.constraint = None
 
     def _start(self, request: Request | ShardwrightError, running: list[Answer]) -> Completion:
         """The completion that will grow, or a finished one for a request that is refused."""

@@ -34,7 +34,7 @@ def given_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 def convert(value: object, kind: type[T]) -> T:
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, str_keys=True)  # logit_bias has ids for keys
     except msgspec.ValidationError as error:
         raise ShardwrightError(f"{error}.") from None
 

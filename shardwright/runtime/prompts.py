@@ -8,8 +8,9 @@ from typing import Any, Self
 from shardwright.engines.folder import TOKENIZER
 from shardwright.engines.manifest import Manifest
 from shardwright.runtime.request import Request
+from shardwright.runtime.sequence import TokenOptions
 from shardwright.system.errors import ShardwrightError
-from shardwright.tokenization import chat
+from shardwright.tokenization import chat, grammars
 from shardwright.tokenization.conversion import convert_at_load
 from shardwright.tokenization.spec import TokenizerSpec
 from shardwright.tokenization.tokenizer import CHUNK_CHARACTERS, Tokenizer, load_tokenizer
@@ -42,22 +43,45 @@ class Prompts:
     def admit(self, request: Request) -> Request:
         """The request as the engine runs it, or an error.
 
-        It has token ids for a prompt, the model's defaults, and a `max_tokens` that fits.
+        It has token ids for a prompt, the model's defaults, a `max_tokens` that fits, and its
+        `response_format` as a grammar.
         """
         request = request.with_defaults(**vars(self.spec.sampling)).checked()
         if request.stops:
-            self._require_tokenizer()
+            self.require_tokenizer()
+        if options := TokenOptions.of(request):
+            options.check(self.vocab)
+        if not all(0 <= token < self.vocab for token in request.stop_token_ids or ()):
+            raise ShardwrightError(
+                f"stop_token_ids has an id outside the vocabulary of {self.vocab}."
+            )
+        grammar = request.grammar or grammars.of_response_format(request.response_format)
+        if grammar and not (self.tokenizer and self.spec.end_ids):
+            raise ShardwrightError(
+                "Structured output needs an engine with a tokenizer and an end token. Put "
+                "tokenizer.json and eos_token_id in the checkpoint, and build again."
+            )
         tokens = self.tokens(request.prompt, room=1)
+        wanted = max(request.resolve().max_tokens, request.min_tokens)
+        max_tokens = min(wanted, self.longest - len(tokens))
         return replace(
             request,
             prompt=tokens,
-            max_tokens=min(request.resolve().max_tokens, self.longest - len(tokens)),
+            max_tokens=max_tokens,
+            min_tokens=min(request.min_tokens, max_tokens),
+            response_format=None,
+            grammar=grammar,
             seed=None if request.seed is None else request.seed % 2**63,
         )
 
+    def end_ids(self, request: Request) -> frozenset[int]:
+        """The tokens that end its answer. A grammar has no other way to end an open text."""
+        own = () if request.ignore_eos and not request.grammar else self.spec.end_ids
+        return frozenset((*own, *(request.stop_token_ids or ())))
+
     def tokens(self, prompt: str | list[int], room: int) -> list[int]:
         """`room` is how many tokens must fit after the prompt."""
-        tokens = self._encode(prompt) if isinstance(prompt, str) else list(prompt)
+        tokens = self.encode(prompt) if isinstance(prompt, str) else list(prompt)
         if not tokens:
             raise ShardwrightError("The prompt is empty.")
         if len(tokens) + room > self.longest:
@@ -72,11 +96,11 @@ class Prompts:
         self, messages: Iterable[chat.Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
         text = chat.render(self.spec, messages, variables or {})
-        return self._encode(text, add_special_tokens=False)
+        return self.encode(text, add_special_tokens=False)
 
-    def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text that is far too long is refused before all of it is encoded."""
-        tokenizer = self._require_tokenizer()
+        tokenizer = self.require_tokenizer()
         if len(text) > max(CHUNK_CHARACTERS, self.longest):
             count = 0
             for chunk in tokenizer.encode_chunks([text]):
@@ -91,7 +115,7 @@ class Prompts:
             "Shorten it, or load the engine with a larger --max-seq-len (max_seq_len)."
         )
 
-    def _require_tokenizer(self) -> Tokenizer:
+    def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise ShardwrightError(
                 "This engine has no tokenizer, so it takes only token ids and no stop strings. For "

@@ -3,6 +3,7 @@
 Everything here is in token ids. `Engine` adds the text.
 """
 
+import math
 import secrets
 from collections import deque
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Self
+
+import numpy as np
 
 from shardwright.backends.registry import backend_of
 from shardwright.engines.folder import open_manifest
@@ -20,7 +23,7 @@ from shardwright.runtime.cache_manager import KVCacheManager
 from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.request import SamplingParams
 from shardwright.runtime.rope_schedule import RopeSchedule
-from shardwright.runtime.scheduler import ScheduledStep, Scheduler
+from shardwright.runtime.scheduler import ScheduledStep, Scheduler, SchedulerStats
 from shardwright.runtime.sequence import Sequence, TokenLogprobs, TokenOptions, checked_mask
 from shardwright.runtime.step import Executor, Logprobs, ModelOutput
 from shardwright.system import hardware
@@ -66,7 +69,11 @@ class Replicas:
         self._max_in_flight = max(parallel.pp, 2 if self.worker_info.runs_ahead else 1)
 
     def add(
-        self, params: SamplingParams, tokens: list[int], options: TokenOptions | None = None
+        self,
+        params: SamplingParams,
+        tokens: list[int],
+        options: TokenOptions | None = None,
+        group: int | None = None,
     ) -> Sequence:
         """Queue a checked request whose prompt is `tokens`."""
         seed = secrets.randbits(63) if params.seed is None else params.seed % 2**63
@@ -76,6 +83,7 @@ class Replicas:
             prompt_length=len(tokens),
             final_length=min(len(tokens) + params.max_tokens, self.max_seq_len),
             options=options,
+            group=group,
         )
         if options:
             options.check(self.manifest.spec.vocab)
@@ -84,11 +92,15 @@ class Replicas:
         min(self._schedulers, key=len).waiting.append(sequence)
         return sequence
 
-    def set_token_mask(self, sequence: Sequence, token_mask: Array) -> None:
-        """The tokens that may follow the one that `step` has just returned, and later ones."""
+    def set_token_mask(self, sequence: Sequence, token_mask: Array | None) -> None:
+        """The tokens that may follow the one that `step` has just returned, and later ones.
+
+        None lifts the mask for good.
+        """
         if sequence.token_mask is None:  # its next token may be drawn already
             raise ShardwrightError("Only a request that began with a token mask can get another.")
-        sequence.token_mask = checked_mask(token_mask, self.manifest.spec.vocab)
+        vocab = self.manifest.spec.vocab
+        sequence.token_mask = None if token_mask is None else checked_mask(token_mask, vocab)
 
     def step(self) -> list[tuple[Sequence, int, float]]:
         """Keep the ranks busy and wait for one step.
@@ -158,6 +170,10 @@ class Replicas:
         return sum(scheduler.cache.free_pages for scheduler in self._schedulers)
 
     @property
+    def stats(self) -> list[SchedulerStats]:
+        return [scheduler.stats for scheduler in self._schedulers]
+
+    @property
     def caveat(self) -> str | None:
         device = "cpu" if self.worker_info.device == "cpu" else "cuda"
         return backend_of(self.manifest).caveat(self.manifest.target, device)
@@ -171,18 +187,40 @@ class Replicas:
         if self._closed:
             raise ShardwrightError("The engine is closed. Load it again.")
         try:
-            for replica, scheduler in enumerate(self._schedulers):
+            for replica in range(len(self._schedulers)):
+                self._submit_steps(replica)
+            while any(self._in_flight):
+                replica, output = self._executor.collect()
                 in_flight = self._in_flight[replica]
-                while len(in_flight) < self._max_in_flight and (step := scheduler.schedule()):
-                    self._executor.submit(replica, step.output)
-                    in_flight.append(step)
-            if not any(self._in_flight):
-                return None
-            replica, output = self._executor.collect()
+                if output.sampled or not in_flight[0].output.awaits_masks:  # else its first half
+                    return in_flight.popleft(), output
         except BaseException:
             self.close()  # a step that is half done leaves the cache in no known state
             raise
-        return self._in_flight[replica].popleft(), output
+        return None
+
+    def _submit_steps(self, replica: int) -> None:
+        """A step's layers run ahead even of its masks, which wait for the tokens before them."""
+        in_flight, scheduler = self._in_flight[replica], self._schedulers[replica]
+        while True:
+            if in_flight and (last := in_flight[-1]).awaiting_masks:
+                if any(sequence.num_in_flight > 1 for sequence in last.awaiting_masks):
+                    return
+                masks = _pack_masks(last.awaiting_masks, self.manifest.spec.vocab)
+                self._executor.submit(replica, last.output.with_masks(masks))
+                last.awaiting_masks = []
+            if len(in_flight) >= self._max_in_flight or not (step := scheduler.schedule()):
+                return
+            self._executor.submit(replica, step.output)
+            in_flight.append(step)
+
+
+def _pack_masks(sequences: list[Sequence], vocab: int) -> Array:
+    masked = [sequence for sequence in sequences if sequence.token_mask is not None]
+    packed = np.empty((len(masked), 1 + math.ceil(vocab / 32)), np.int32)
+    for row, sequence in zip(packed, masked, strict=True):
+        row[0], row[1:] = sequence.req_index, sequence.token_mask
+    return packed
 
 
 def _top(rows: Logprobs, row: int, sequence: Sequence) -> dict[int, float]:

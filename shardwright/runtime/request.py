@@ -1,7 +1,7 @@
 """What is asked of an engine, and what it answers."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 from shardwright.system.errors import ShardwrightError
@@ -9,11 +9,15 @@ from shardwright.system.errors import ShardwrightError
 FinishReason = Literal["stop", "length", "error"]
 
 _MOST_STOPS = 64
+_MOST_TOP_LOGPROBS = 20  # OpenAI's
 _RANGES = {
     "max_tokens": (1, math.inf),
     "temperature": (0, 100),
     "top_p": (0, 1),
     "top_k": (-1, 2**31),
+    "min_p": (0, 1),
+    "min_tokens": (0, math.inf),
+    "top_logprobs": (0, _MOST_TOP_LOGPROBS),
     "presence_penalty": (-100, 100),
     "frequency_penalty": (-100, 100),
     "repetition_penalty": (0.01, 100),
@@ -33,6 +37,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
+    min_p: float = 0.0
 
     @property
     def penalised(self) -> bool:
@@ -41,7 +46,7 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Request:
-    """OpenAI's completion fields, and three more.
+    """OpenAI's completion fields, and some of vLLM's.
 
     A field that is None gets the value in the model's generation config, or else OpenAI's default.
     """
@@ -58,6 +63,23 @@ class Request:
     """0 or -1 keeps every token."""
     repetition_penalty: float | None = None
     ignore_eos: bool = False
+    _: KW_ONLY
+    min_p: float | None = None
+    min_tokens: int = 0
+    """Nothing but `max_tokens` or a complete `response_format` ends the answer before this."""
+    stop_token_ids: list[int] | None = None
+    logit_bias: dict[int, float] | None = None
+    skip_special_tokens: bool = True
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    response_format: dict[str, Any] | None = None
+    """As OpenAI's, or of the type "regex" or "choice". It binds the whole text."""
+
+    # `chat.prepare` and `Prompts.admit` set these. They are no fields of a JSON request.
+    grammar: str | None = field(default=None, repr=False)
+    """In llguidance's JSON form. It takes the place of `response_format`."""
+    kept_special_tokens: tuple[int, ...] = field(default=(), repr=False)
+    """Those that stay in the text, since a reply is parsed by them."""
 
     @property
     def stops(self) -> list[str]:
@@ -79,8 +101,12 @@ class Request:
                 raise ShardwrightError(f"{name} must be {bounds}, not {value}.")
         if "" in self.stops or len(self.stops) > _MOST_STOPS:
             raise ShardwrightError(f"stop takes up to {_MOST_STOPS} strings, none of them empty.")
+        if len(self.stop_token_ids or ()) > _MOST_STOPS:
+            raise ShardwrightError(f"stop_token_ids takes up to {_MOST_STOPS} ids.")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ShardwrightError(f"min_tokens is above max_tokens, which is {self.max_tokens}.")
         integers: dict[str, Any] = {}
-        for name in ("max_tokens", "top_k", "seed"):
+        for name in ("max_tokens", "min_tokens", "top_k", "top_logprobs", "seed"):
             if (value := getattr(self, name)) is not None:
                 if value % 1 != 0:
                     raise ShardwrightError(f"{name} must be a whole number, not {value}.")
@@ -88,7 +114,7 @@ class Request:
         return replace(self, **integers)
 
 
-FIELDS = frozenset(field.name for field in fields(Request))
+FIELDS = frozenset(field.name for field in fields(Request)) - {"grammar", "kept_special_tokens"}
 
 
 @dataclass
@@ -101,3 +127,17 @@ class Completion:
     """Of each token under the model's own distribution, before penalties and temperature."""
     finish_reason: FinishReason | None = None
     error: str | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    """If asked for: for each token, the likeliest ones in its place, best first."""
+    prompt_logprobs: list[float] | None = None
+    """If asked for: of each prompt token but the first. A stream's first piece has them."""
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+
+    def extend(self, delta: "Completion") -> None:
+        """Add a stream's next piece."""
+        self.text += delta.text
+        self.token_ids += delta.token_ids
+        self.logprobs += delta.logprobs
+        self.finish_reason = delta.finish_reason
+        if self.top_logprobs is not None:
+            self.top_logprobs += delta.top_logprobs or ()

@@ -1,8 +1,9 @@
 """From the last layer's hidden states to a step's ModelOutput."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,10 +11,8 @@ from torch import Tensor
 
 from shardwright.formats.floats import Array
 from shardwright.kernels.sampling import SamplerState
-from shardwright.kernels.transfer import Download, upload_values
+from shardwright.kernels.transfer import Download, upload, upload_values
 from shardwright.runtime.step import LogitsRequest, Logprobs, ModelOutput
-
-T = TypeVar("T")
 
 _ROWS_AT_ONCE = 64  # of float32 logits, so that their memory does not grow with the step
 
@@ -47,28 +46,36 @@ class Sampler:
         kernel: Callable[[Tensor, Tensor, Tensor, SamplerState], Tensor],
         state: SamplerState,
     ) -> None:
-        self._compute_logits, self._kernel, self._state = compute_logits, kernel, state
+        self._compute_logits, self._kernel = compute_logits, kernel
+        requests, vocab = state.counts.shape
+        self._masks = state.counts.new_zeros(requests, 1 + math.ceil(vocab / 32))
+        self._state = replace(state, token_masks=self._masks)
         self._device = state.seeds.device
 
     def sample(self, hidden: Tensor, req_indices: Tensor, positions: Tensor) -> Tensor:
         """[rows, 2]. Nothing in it depends on the host, so a CUDA graph can hold it."""
         return self._kernel(self._compute_logits(hidden), req_indices, positions, self._state)
 
-    def retract(self, sampled: Tensor, req_indices: Tensor) -> None:
-        """Take the tokens of `sample` out of the penalties' counts, to draw them again."""
-        self._state.counts[req_indices, sampled[:, 0].int()] -= 2
+    @contextmanager
+    def masked(self, token_masks: Array) -> Iterator[None]:
+        """What is sampled inside, eagerly or by a graph, obeys a SchedulerOutput's masks."""
+        rows = upload(torch.from_numpy(token_masks), self._device)
+        req_indices = rows[:, 0].long()
+        self._masks[req_indices, 1:] = rows[:, 1:]
+        self._masks[:, 0].index_fill_(0, req_indices, 1)
+        yield
+        self._masks[:, 0].zero_()
 
     def sample_with(
         self, request: LogitsRequest, hidden: Tensor, req_indices: Tensor, positions: Tensor
     ) -> Tensor:
-        """The same as `sample`, after masks and biases, and with the top log-probabilities."""
+        """The same as `sample`, after biases, and with the top log-probabilities."""
         all_logits, results = self._compute_logits(hidden), []
         for start in range(0, len(hidden), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             logits = all_logits[rows].float()
             logprobs = logits.log_softmax(-1)
             self._add_biases(logits, _rows_of(request.logit_biases, rows))
-            self._apply_masks(logits, _rows_of(request.token_masks, rows))
             drawn = self._kernel(logits, req_indices[rows], positions[rows], self._state)
             results.append(_pack(drawn[:, 0].long(), logprobs, request.num_top))
         return torch.cat(results)
@@ -91,16 +98,8 @@ class Sampler:
             rows, tokens = upload_values(places, np.int64, self._device).T
             logits[rows, tokens] += upload_values(values, np.float32, self._device)
 
-    def _apply_masks(self, logits: Tensor, masks: dict[int, Array]) -> None:
-        if masks:
-            rows = upload_values(list(masks), np.int64, self._device)
-            packed = upload_values(list(masks.values()), np.int32, self._device).view(torch.uint8)
-            shifts = torch.arange(8, dtype=torch.uint8, device=self._device)
-            allowed = (packed[..., None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
-            logits[rows] = logits[rows].masked_fill_(allowed == 0, -torch.inf)
 
-
-def _rows_of(by_row: dict[int, T], rows: slice) -> dict[int, T]:
+def _rows_of(by_row: dict[int, dict[int, float]], rows: slice) -> dict[int, dict[int, float]]:
     return {row - rows.start: one for row, one in by_row.items() if rows.start <= row < rows.stop}
 
 

@@ -5,14 +5,14 @@ from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
 
 from shardwright.formats.floats import Array
 from shardwright.kernels.operands import PAGE
-from shardwright.runtime.request import SamplingParams
+from shardwright.runtime.request import Request, SamplingParams
 from shardwright.runtime.step import Frequencies
 from shardwright.system.errors import ShardwrightError
 
@@ -34,6 +34,19 @@ class TokenOptions:
 
     An int32 bitmask, as grammar libraries write it: token t is bit t % 32 of word t // 32."""
 
+    @classmethod
+    def of(cls, request: Request, token_mask: Array | None = None) -> Self | None:
+        """None for a request that asks for none of them."""
+        scored = request.top_logprobs or request.prompt_logprobs
+        if not (scored or request.logit_bias) and token_mask is None:
+            return None
+        return cls(
+            top_logprobs=request.top_logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            logit_bias=request.logit_bias or {},
+            token_mask=token_mask,
+        )
+
     def check(self, vocab: int) -> None:
         most = min(vocab, _MAX_TOP_LOGPROBS)
         if not 0 <= self.top_logprobs <= most:
@@ -41,9 +54,9 @@ class TokenOptions:
                 f"top_logprobs must be from 0 to {most}, not {self.top_logprobs}."
             )
         for token, bias in self.logit_bias.items():
-            if not 0 <= token < vocab:
+            if not (isinstance(token, int | np.integer) and 0 <= token < vocab):
                 raise ShardwrightError(
-                    f"logit_bias has the token id {token}, outside the vocabulary of {vocab}."
+                    f"logit_bias has the token id {token!r}, outside the vocabulary of {vocab}."
                 )
             if not -_MAX_BIAS <= bias <= _MAX_BIAS:
                 raise ShardwrightError(
@@ -57,7 +70,7 @@ def checked_mask(token_mask: Array, vocab: int) -> Array:
     if token_mask.dtype != np.int32 or token_mask.shape != (words,):
         raise ShardwrightError(f"A token mask must be {words} int32 words, a bit for each token.")
     last_word = int(token_mask[-1]) & ((1 << (vocab % 32 or 32)) - 1)
-    if not (last_word or token_mask[:-1].any()):
+    if not (last_word or np.count_nonzero(token_mask[:-1])):
         raise ShardwrightError("The token mask allows no token.")
     return token_mask.copy()
 
@@ -84,6 +97,12 @@ class Sequence:
 
     token_mask: Array | None = None
     """For the next token."""
+    group: int | None = None
+    """Whose it is, such as an HTTP request's. Groups share the batch and the token budget."""
+    admitted_at: float | None = None
+    """When it first ran, by `time.monotonic`."""
+    num_cached_tokens: int = 0
+    """Of its prompt, those that came from the prefix cache then."""
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     """If asked for: of each prompt token but the first. Complete once there is an output."""
     top_logprobs: list[dict[int, float]] = field(default_factory=list)

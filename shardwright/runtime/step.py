@@ -42,8 +42,6 @@ class LogitsRequest:
     prompt_targets: list[int] = field(default_factory=list)
     logit_biases: dict[int, dict[int, float]] = field(default_factory=dict)
     """By place in `sampled`, then by token."""
-    token_masks: dict[int, Array] = field(default_factory=dict)
-    """By place in `sampled`: an int32 bitmask of the tokens that may be drawn."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +75,19 @@ class SchedulerOutput:
     returns_logits: bool = False
     """Answer with every token's logits in place of samples."""
     trace: Trace | None = None
+    awaits_masks: bool = False
+    """Run the layers, and answer with nothing. The next message is this step's `with_masks`."""
+    token_masks: Array | None = None
+    """int32 [masks, 1 + words]: a req_index, then a bitmask of the tokens that it may draw."""
+
+    def with_masks(self, token_masks: Array) -> "SchedulerOutput":
+        """The second half of a step that awaits masks. It has no tokens, and gets the answer."""
+        return SchedulerOutput(
+            tokens=self.tokens[:, :0],
+            lengths=self.lengths[:0],
+            sampled=self.sampled[:0],
+            token_masks=token_masks,
+        )
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from shardwright.engines.folder import rank_folder
 from shardwright.engines.manifest import Manifest
+from shardwright.formats.floats import Array
 from shardwright.kernels import registry
-from shardwright.kernels.attention import AttentionMetadata, Span
+from shardwright.kernels.attention import Span
 from shardwright.kernels.transfer import Download, upload, upload_values
 from shardwright.models.decoder import Decoder
 from shardwright.models.layout import rank_layouts
 from shardwright.runtime import memory_profile
 from shardwright.runtime.cache_config import CacheConfig
 from shardwright.runtime.collectives import Collectives
-from shardwright.runtime.graphs import DecodeGraphs, DecodeOutput
+from shardwright.runtime.graphs import Decode, DecodeGraphs
 from shardwright.runtime.kv_cache import KVCache
 from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.memory_profile import DeviceInfo
@@ -51,6 +52,7 @@ class Worker:
         registry.check_kv_dtype(manifest.limits.kv_dtype, capability)
         self._reserved_before = torch.cuda.memory_reserved(device) if on_gpu else 0
         self._graphs: DecodeGraphs | None = None
+        self._awaiting_masks: tuple[SchedulerOutput, Tensor] | None = None
         self._kv_cache = kv_cache = KVCache(self.cache_config, self.layout, device)
         with memory_profile.out_of_memory_explained(device_info):
             runner = runner_type(folder, manifest, self.layout, device, collectives, kv_cache)
@@ -66,7 +68,7 @@ class Worker:
                 pages, measured_bytes = self._size_host_cache(device_info, folder), 0
             kv_cache.allocate(pages)
             if graphs:
-                graphs.capture(self._decode)
+                graphs.capture(self._decode())
                 self._graphs = graphs
         self.worker_info = WorkerInfo(
             pages=pages,
@@ -79,6 +81,8 @@ class Worker:
     @torch.inference_mode()
     def launch(self, step: SchedulerOutput) -> PendingOutput | None:
         """Queue a step. The last pipeline stage returns its output, which may not be ready yet."""
+        if step.token_masks is not None:
+            return self._finish_with_masks(step.token_masks) if self.layout.last else None
         count = step.tokens.shape[1]
         if step.new_requests:
             self._requests.add(step.new_requests)
@@ -86,24 +90,43 @@ class Worker:
             self._kv_cache.copy_states(step.state_copies)
         if not self.layout.first:
             self._collectives.receive(self._received[:count])
-        # A graph samples for every row, so a prompt's lone token that gets no sample cannot use it.
-        decodes = count == len(step.lengths) and (step.returns_logits or count == len(step.sampled))
         if self._tracer:
             self._tracer.begin_step(step.trace)
-        if self._graphs and decodes:
-            hidden, sampled = self._graphs.replay(step.tokens)
-            if self._tracer:
-                self._tracer.save_replayed()
-        else:
-            hidden, sampled = self._run_eagerly(step), None
+        graphs = self._graphs_for(step)
+        hidden = graphs.run_layers(step.tokens) if graphs else self._run_eagerly(step)
+        if step.awaits_masks and self.layout.last:
+            self._awaiting_masks = step, hidden
+            return PendingOutput()
+        return self._finish(step, hidden, graphs)
+
+    def _graphs_for(self, step: SchedulerOutput) -> DecodeGraphs | None:
+        # A graph samples for every row, so a prompt's lone token that gets no sample cannot use it.
+        count = step.tokens.shape[1]
+        decodes = count == len(step.lengths) and (step.returns_logits or count == len(step.sampled))
+        return self._graphs if decodes else None
+
+    def _finish_with_masks(self, token_masks: Array) -> PendingOutput | None:
+        assert self._awaiting_masks
+        (step, hidden), self._awaiting_masks = self._awaiting_masks, None
+        with self._sampler.masked(token_masks):
+            return self._finish(step, hidden, self._graphs_for(step))
+
+    def _finish(
+        self, step: SchedulerOutput, hidden: Tensor, graphs: DecodeGraphs | None
+    ) -> PendingOutput | None:
+        """All that follows the layers. `graphs` is what ran them, unless they ran eagerly."""
+        count, output = step.tokens.shape[1], None
         if not self.layout.last:
             self._collectives.send(hidden[:count])
-            return None
-        if step.returns_logits:
-            return PendingOutput(logits=Download(self._decoder.logits(hidden[:count]).float()))
-        if sampled is not None and step.logits_request is None:
-            return PendingOutput(sampled=Download(sampled[:count]))
-        return self._sample_eagerly(step, hidden, sampled)
+        elif step.returns_logits:
+            output = PendingOutput(logits=Download(self._decoder.logits(hidden[:count]).float()))
+        elif graphs and step.logits_request is None:
+            output = PendingOutput(sampled=Download(graphs.sample(count)))
+        else:
+            output = self._sample_eagerly(step, hidden)
+        if graphs and self._tracer:
+            self._tracer.save_replayed()
+        return output
 
     def _load(self, runner: ModelRunner, options: LoadOptions) -> None:
         spec, limits = self._manifest.spec, self._manifest.limits
@@ -145,7 +168,7 @@ class Worker:
 
     def _warm_up(self, graphs: DecodeGraphs) -> int:
         """Returns the memory that they will take: a pool of their own, and each one's output."""
-        pool = memory_profile.transient_bytes(lambda: graphs.warm_up(self._decode))
+        pool = memory_profile.transient_bytes(lambda: graphs.warm_up(self._decode()))
         outputs = sum(graphs.sizes) * self._manifest.spec.hidden * self._received.itemsize
         return pool + outputs + len(graphs.sizes) * len(self.layout.layers) * _GRAPH_BYTES_A_LAYER
 
@@ -154,20 +177,14 @@ class Worker:
         columns = rows, step.lengths, step.tokens[2, rows], step.tokens[1, rows]
         spans = [Span(*span) for span in np.stack(columns, axis=1).tolist()]
         tokens = upload(torch.from_numpy(step.tokens), self._device)
-        hidden, _ = self._forward(tokens, int((step.lengths == 1).sum()), spans)
-        return hidden
+        return self._forward(tokens, int((step.lengths == 1).sum()), spans)
 
-    def _sample_eagerly(
-        self, step: SchedulerOutput, hidden: Tensor, from_graph: Tensor | None
-    ) -> PendingOutput:
-        """A graph knows no mask or bias, so a step that has them draws its tokens again here."""
+    def _sample_eagerly(self, step: SchedulerOutput, hidden: Tensor) -> PendingOutput:
         request, sampled, prompt = step.logits_request, None, None
         if len(step.sampled):
             last = step.lengths.cumsum()[step.sampled] - 1
             columns = [last, step.tokens[1, last], step.tokens[2, last]]
             rows, positions, req_indices = upload_values(columns, np.int32, self._device)
-            if from_graph is not None:
-                self._sampler.retract(from_graph[: len(rows)], req_indices)
             if request is None:
                 sampled = self._sampler.sample(hidden[rows], req_indices, positions)
             else:
@@ -176,23 +193,23 @@ class Worker:
             prompt = Download(self._sampler.score_prompts(request, hidden))
         return PendingOutput(None if sampled is None else Download(sampled), prompt)
 
-    def _decode(self, tokens: Tensor) -> DecodeOutput:
-        """A step of decodes, with nothing in it that depends on the host."""
-        hidden, metadata = self._forward(tokens, tokens.shape[1], [])
-        if not self.layout.last:
-            return DecodeOutput(hidden, None)
-        sampled = self._sampler.sample(hidden, metadata.req_indices, metadata.positions)
-        return DecodeOutput(hidden, sampled)
+    def _decode(self) -> Decode:
+        def run_layers(tokens: Tensor) -> Tensor:
+            return self._forward(tokens, tokens.shape[1], [])
 
-    def _forward(
-        self, tokens: Tensor, num_decodes: int, spans: list[Span]
-    ) -> tuple[Tensor, AttentionMetadata]:
+        def sample(tokens: Tensor, hidden: Tensor) -> Tensor:
+            _, positions, req_indices = tokens[:3]
+            return self._sampler.sample(hidden, req_indices, positions)
+
+        return Decode(run_layers, sample if self.layout.last else None)
+
+    def _forward(self, tokens: Tensor, num_decodes: int, spans: list[Span]) -> Tensor:
         ids, metadata = self._requests.prepare_inputs(tokens, num_decodes, spans)
         if self.layout.first:
             hidden = self._decoder.embed(ids, metadata.positions)
         else:
             hidden = self._received[: len(ids)]
-        return self._decoder.run_layers(hidden, metadata), metadata
+        return self._decoder.run_layers(hidden, metadata)
 
 
 class LocalExecutor:

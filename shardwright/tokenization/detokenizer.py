@@ -1,6 +1,6 @@
 """Incremental decoding: an answer's text, as decoding it together with its prompt would give it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from tokenizers.decoders import DecodeStream
 
@@ -17,9 +17,12 @@ class Detokenizer:
     text is not known before the run ends.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], kept: Container[int] = ()
+    ) -> None:
+        """Of the special tokens, only those in `kept` become text."""
+        self._tokenizer, self._kept = tokenizer, kept
+        self._stream = DecodeStream(skip_special_tokens=False)
         self._context = _tail(tokenizer, prompt)
         """The tokens before those that are held. They decide such things as a leading space."""
         self._held: list[int] = []
@@ -28,7 +31,7 @@ class Detokenizer:
 
     def add(self, tokens: Iterable[int]) -> str:
         """The text that these tokens settle: no later token can change it."""
-        tokens = list(filter(self._tokenizer.has_text, tokens))
+        tokens = [one for one in tokens if self._tokenizer.has_text(one) or one in self._kept]
         self._held += tokens
         self._unstreamed += tokens
         if not tokens or tokens[-1] in self._tokenizer.byte_ids:
@@ -48,15 +51,18 @@ class Detokenizer:
         """The rest of the text, if no token were to follow."""
         if not self._held:
             return ""
-        return self._after_context(self._tokenizer.decode(self._context + self._held))
+        return self._after_context(self._decode(self._context + self._held))
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
     def _after_context(self, text: str) -> str:
-        before = self._tokenizer.decode(self._context)
+        before = self._decode(self._context)
         if text.startswith(before) or not before.endswith(_REPLACEMENT):
             return text[len(before) :]
         # A prompt of token ids ended inside a character. The answer completes it, and gets it.
         shortened = (self._context[:-count] for count in range(1, _CHARACTER_BYTES))
-        starts = ["", before[:-1], *map(self._tokenizer.decode, shortened)]
+        starts = ["", before[:-1], *map(self._decode, shortened)]
         return text[max(len(start) for start in starts if text.startswith(start)) :]
 
 

@@ -20,7 +20,6 @@ _NOT_APPLIED = {
     "eta_cutoff": 0,
     "min_length": 0,
     "min_new_tokens": 0,
-    "min_p": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "penalty_alpha": 0,

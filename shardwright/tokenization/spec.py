@@ -22,6 +22,7 @@ class SamplingDefaults:
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     stop: str | list[str] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
 
 
 @dataclass(frozen=True)

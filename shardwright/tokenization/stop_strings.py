@@ -48,7 +48,7 @@ class StopStrings:
 
     def _starts(self, stop: _Stop, text: str, searched: int) -> Iterator[int]:
         if not stop.marks:
-            if (start := text.find(stop.text, max(searched - len(stop.text), 0))) >= 0:
+            if (start := text.find(stop.text, max(searched - len(stop.text) + 1, 0))) >= 0:
                 yield start
             return
         marks = list(self._marks)

@@ -18,6 +18,12 @@ CHUNK_CHARACTERS = 1 << 16
 _LAST_WORD_GAP = re.compile(r".*(\w(?= \w)|\S\n(?=\w))", re.DOTALL)
 _OVERLAP = 64
 
+# Byte-level BPE writes a printable byte as itself, and the others as characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
 
 class Tokenizer:
     def __init__(self, backend: "tokenizers.Tokenizer", spec: TokenizerSpec) -> None:
@@ -26,6 +32,9 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {
             token_id: token.content for token_id, token in added.items() if token.special
+        }
+        self.added_ids: dict[str, int] = {
+            token.content: token_id for token_id, token in added.items()
         }
         self.byte_ids = {backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)} - {None}
         """The tokens of SentencePiece's byte fallback."""
@@ -57,9 +66,20 @@ class Tokenizer:
             yield self.encode(overlap + chunk, add_special_tokens=not overlap)[known:]
             overlap = chunk[-_OVERLAP:]
 
-    def decode(self, tokens: list[int]) -> str:
-        """Without special tokens."""
-        return str(self.backend.decode(tokens, skip_special_tokens=True))
+    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
+        return str(self.backend.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What it adds to a text, which may be part of a character."""
+        piece: str | None = self.backend.id_to_token(token)
+        if piece is None or token in self.special_tokens:
+            return (piece or "").encode()
+        if token in self.byte_ids:
+            return bytes.fromhex(piece[3:5])
+        alone = self.decode([token])
+        if "\ufffd" in alone and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        return self.decode([token, token])[len(alone) :].encode()  # alone, it may lose a space
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
