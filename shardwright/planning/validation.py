@@ -46,14 +46,14 @@ def running(blueprint: Blueprint, device: str, tokens: int, resident: bool = Tru
     return total
 
 
-def engine_fits(blueprint: Blueprint, device: str, budget: int) -> bool:
-    """Whether this machine can hold the whole engine at once."""
+def engine_fits(blueprint: Blueprint, device: str, budget: int, gpu_reserve: int = 0) -> bool:
+    """Whether this machine can hold the whole engine at once, and `gpu_reserve` for each rank."""
     if running(blueprint, device, MAX_LOGITS_TOKENS) > budget:
         return False
     if device == "cpu":
         return True
     share = hardware.free_for_each(blueprint.parallel.world) - memory.CUDA_CONTEXT
-    _, missing = memory.gpu_pages(blueprint, share)
+    _, missing = memory.gpu_pages(blueprint, share - gpu_reserve)
     return not missing
 
 
@@ -63,7 +63,11 @@ def can_hold_probes(
     """Whether validate can keep all of one replica's layers loaded."""
     plan = ProbePlan.of(blueprint, device, True, max_length)
     probing = _probing(blueprint, device, True, window, plan)
-    return probing <= budget and engine_fits(_one_replica(blueprint), device, budget)
+    spec = blueprint.spec
+    # The CUDA graphs copy what they trace to buffers.
+    values = _traced_features(blueprint, spec.layers, ranks=1) + spec.vocab
+    buffers = ITEM_BYTES[spec.dtype] * blueprint.limits.max_batch_size * values
+    return probing <= budget and engine_fits(_one_replica(blueprint), device, budget, buffers)
 
 
 def validating(
@@ -92,14 +96,16 @@ def trace_disk_bytes(blueprint: Blueprint, device: str, max_length: int) -> int:
     """So do the activations of the probes."""
     spec, tp = blueprint.spec, blueprint.parallel.tp
     plan = ProbePlan.of(blueprint, device, True, max_length)
-
-    def features(layers: Iterable[LayerSpec]) -> int:
-        mixers = (layer.mixer.peak_features(TPRank(0, tp)) for layer in layers)
-        return sum(2 * spec.hidden + tp * mixer for mixer in mixers)
-
-    values = plan.traced_tokens * features(spec.layers)
-    values += plan.long_length * features(spec.layers[layer] for layer in plan.long_layers)
+    long_layers = [spec.layers[layer] for layer in plan.long_layers]
+    values = plan.traced_tokens * _traced_features(blueprint, spec.layers, tp)
+    values += (plan.long_length + 3 * PAGE) * _traced_features(blueprint, long_layers, tp)
     return ITEM_BYTES[spec.dtype] * values + 4 * plan.sampled_tokens * spec.vocab
+
+
+def _traced_features(blueprint: Blueprint, layers: Iterable[LayerSpec], ranks: int) -> int:
+    """For each token: the residual stream twice a layer, and so many ranks' parts of its mixer."""
+    mixers = (layer.mixer.peak_features(TPRank(0, blueprint.parallel.tp)) for layer in layers)
+    return sum(2 * blueprint.spec.hidden + ranks * mixer for mixer in mixers)
 
 
 def _one_replica(blueprint: Blueprint) -> Blueprint:

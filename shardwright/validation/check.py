@@ -5,6 +5,7 @@ The engine runs first and leaves its results on disk, so it is never in memory w
 
 import contextlib
 import gc
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from shardwright.tokenization.datasets import Dataset
 from shardwright.validation import samples, source_config
 from shardwright.validation.probes import NOT_FINITE, run_probes
 from shardwright.validation.source_config import Original
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,10 @@ def validate(
     # On a GPU the cache is sized as it will be in service. A replica is like any other.
     pages = None if device == "cuda" and resident else plan.cache_pages(manifest, length)
     options = LoadOptions(device=device, cache_pages=pages, resident=resident, dp=1, traced=True)
+    log.info("loading the engine")
     loaded, ranks = start_ranks(folder, options)
     with contextlib.closing(ranks):
+        log.info("running the probes")
         text = samples.probe_tokens(prompts)
         probes = list(run_probes(loaded, ranks, plan, text, scratch / "traces", resident))
         advance(1)
@@ -73,6 +78,7 @@ def validate(
         _spool_logits(Replicas(loaded, ranks), windows, spool, advance)
     del ranks
     gc.collect()
+    log.info("importing transformers")
 
     from shardwright.validation.measure import EngineResults, measure
     from shardwright.validation.text import check_text
@@ -80,6 +86,7 @@ def validate(
     checked = check_text(prompts, original.tokenizer_folder(scratch / "tokenizer"), config)
     has_tokenizer = prompts.tokenizer is not None
     del prompts
+    log.info("running the reference")
     results = EngineResults(manifest, plan, probes, windows, spool)
     metrics = measure(results, original, device, lambda share: advance(2 * share))
     metrics |= {

@@ -18,7 +18,8 @@ _FLOAT32_ERROR = 2e-4
 _ROPE_ERROR = 2e-7  # radians for each position: an angle is a float32
 _RMS_OF_ROUNDOFF = 0.43
 _DRIFT_SHARE = 1 / 3  # of the noise. Errors that all tokens share should average out below it.
-_TINY = 1e-30
+_TINY, _HUGE = 1e-30, 1e18
+_PHASES = PREFILL, DECODING
 
 
 class Finding(NamedTuple):
@@ -66,7 +67,7 @@ class Comparison:
         if not tokens:
             return
         signal = exact if base is None else exact - base
-        error, noise = (engine - exact).nan_to_num_(1e9, 1e9, 1e9), rounded - exact
+        error, noise = engine - exact, rounded - exact
         squares = torch.stack(
             [
                 torch.linalg.vector_norm(one.unflatten(1, (self.heads or 1, -1)), dim=-1)
@@ -95,24 +96,28 @@ class Comparison:
         sizes = (signal + np.median(signal, axis=0)) / 2 + _TINY
         # A token whose residual stream is huge beside the part's output tells little.
         sizes = np.maximum(sizes, stored / (np.median(noise / sizes, axis=0) + _TINY))
-        error, noise = error / sizes, noise / sizes
-        by_phase, findings, widespread = {}, [], []
-        for when, rows in self._groups().items():
-            findings.append(finding := self._judge(error, noise, rows, when))
-            if when in (f"in {PREFILL}", f"in {DECODING}"):
-                by_phase[when.removeprefix("in ")] = finding
-            if finding.ratio > 1 and np.median(error[rows, finding.head]) > finding.limit**2:
-                widespread.append((len(rows), finding))
+        error, noise = np.nan_to_num(error / sizes, nan=_HUGE), np.nan_to_num(noise / sizes)
+        groups = self._groups()
+        findings = {when: self._judge(error, noise, rows, when) for when, rows in groups.items()}
+        by_phase = {one: findings[f"in {one}"] for one in _PHASES if f"in {one}" in findings}
         worst = int(error.max(1).argmax())
-        findings.append(self._judge(error, noise, [worst], _single(self._tokens[worst])))
-        findings += self._drifts(float(np.sqrt(noise.mean())))
-        closest = max(findings, key=lambda finding: finding.ratio)
+        single = self._judge(error, noise, [worst], _single(self._tokens[worst]))
+        drifts = self._drifts(float(np.sqrt(noise.mean())))
+        closest = max((*findings.values(), single, *drifts), key=lambda finding: finding.ratio)
         if closest.ratio <= 1:
             return Verdict(by_phase, closest, None)
-        _, fault = max(widespread, key=lambda pair: pair[0], default=(0, closest))
-        if fault in by_phase.values() and sum(one.ratio > 1 for one in by_phase.values()) > 1:
-            fault = fault._replace(when=f"in {PREFILL} and in {DECODING}")
-        return Verdict(by_phase, closest, fault)
+
+        is_wrong = error[:, closest.head] > _NOISE_FACTOR**2 * noise[:, closest.head].mean()
+
+        def fit(finding: Finding) -> float:
+            """How well its group matches the tokens that are wrong (the Jaccard index)."""
+            rows = groups[finding.when]
+            shared = int(is_wrong[rows].sum())
+            overlap = shared / (int(is_wrong.sum()) + len(rows) - shared)
+            return overlap * (0.8 if "step" in finding.when else 1)  # a size is seldom the cause
+
+        failed = (finding for finding in findings.values() if finding.ratio > 1)
+        return Verdict(by_phase, closest, max(failed, key=fit, default=closest))
 
     @property
     def _floor(self) -> float:
@@ -126,6 +131,8 @@ class Comparison:
             groups[step + "s" * (token.step_tokens > 1)].append(row)
             for situation in token.situations:
                 groups[f"in {token.phase} {situation}"].append(row)
+        if all(f"in {phase}" in groups for phase in _PHASES):
+            groups[f"in {PREFILL} and in {DECODING}"] = list(range(len(self._tokens)))
         return groups
 
     def _judge(self, error: Array, noise: Array, rows: list[int], when: str) -> Finding:
@@ -148,13 +155,9 @@ class Comparison:
             ("in its scale", torch.as_tensor(self._products).abs()),
             ("as an offset", torch.as_tensor(self._sums).norm(dim=1)),
         ):
-            engine, rounded = (sums / count).tolist()
+            engine, rounded = (sums / count).nan_to_num().tolist()
             yield Finding(engine, _NOISE_FACTOR * rounded + allowance, f"{when}, on all tokens")
 
 
 def _single(token: Circumstances) -> str:
-    situations = "".join(f" {situation}" for situation in token.situations)
-    return (
-        f"in {token.phase}{situations}, at position {token.position} in a step of "
-        f"{token.step_tokens}"
-    )
+    return f"in {token.phase}, at position {token.position} in a step of {token.step_tokens}"

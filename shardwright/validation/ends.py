@@ -77,7 +77,7 @@ def sampler_faults(probes: Sequence[Probe], manifest: Manifest) -> Iterator[str]
                 token = request.tokens[row.position + 1]
                 chances = _probabilities(logits, request, row.position + 1)
                 where = f"at position {row.position + 1} in a step of {row.step_tokens}"
-                if not chances[token] > _IMPOSSIBLE:
+                if not chances[chances <= chances[token]].sum() > _IMPOSSIBLE:
                     yield f"The sampler drew token {token} {where}, against {_settings(request)}."
                 given = probe.logprobs[request][row.position + 1 - request.prompt_length]
                 right = float(logits.log_softmax(0)[token])

@@ -12,9 +12,7 @@ _CALIBRATED = ("gptq", "awq", "smoothquant")
 def enforce(metrics: Mapping[str, Any], max_kl: float | None, scheme: Scheme) -> None:
     if faults := metrics["faults"]:
         more = metrics["fault_count"] - 1
-        others = f" Findings after it: {more}. The metrics in result.json have the first." * (
-            more > 0
-        )
+        others = f" {more} more failed after it: see `faults` in result.json." if more else ""
         raise ShardwrightError(
             f"The engine disagrees with {metrics['reference']}. {faults[0]}{others} No engine was "
             "published. Try force=[shard,validate], and report a bug if it stays."

@@ -1,5 +1,6 @@
 """The reference's half of validation: one walk through the layers, for all that the engine ran."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,9 @@ from shardwright.validation.scores import Quality
 from shardwright.validation.source import SourceTensors
 from shardwright.validation.source_config import Original
 
-_MOST_FAULTS = 8
+log = logging.getLogger(__name__)
+
+MOST_FAULTS = 8
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class EngineResults:
 
 
 @torch.inference_mode()
+@torch.backends.cudnn.flags(enabled=False)  # its convolutions would round to TF32
 def measure(
     results: EngineResults, original: Original, device: str, advance: Advance
 ) -> dict[str, Any]:
@@ -85,12 +89,13 @@ def measure(
             advance(1 / len(groups) / len(spec.layers))
         reference.forget_weights()
         quality.add(group, hidden)
+    log.info("checking the head and the sampler")
     (head,) = ends.check_head(reference, manifest, whole)
 
     faults = [_sentence(part) for part in (*parts, head) if part.verdict.fault]
     faults += ends.sampler_faults(results.probes, manifest)
     metrics = quality.metrics() | _errors(parts, head) | _coverage(batches)
-    metrics |= {"reference": reference.name, "faults": faults[:_MOST_FAULTS]}
+    metrics |= {"reference": reference.name, "faults": faults[:MOST_FAULTS]}
     return (
         metrics | {"fault_count": len(faults)} | ({"tied_share": tied / routed} if routed else {})
     )

@@ -3,6 +3,7 @@
 They go through the real scheduler. A `Recorder` between it and the ranks asks for their traces.
 """
 
+import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -33,13 +34,16 @@ NOT_FINITE = (
 )
 
 _GREEDY = SamplingParams(temperature=0)
+# Each is so extreme that a sampler which ignores it draws what it cannot.
 _SETTINGS = (
-    _GREEDY,
-    SamplingParams(temperature=0, repetition_penalty=0.2, frequency_penalty=3.0),
+    SamplingParams(temperature=5.0),
     SamplingParams(temperature=5.0, top_k=4),
-    SamplingParams(temperature=0.1),
+    SamplingParams(temperature=0, repetition_penalty=0.2, frequency_penalty=3.0),
     SamplingParams(temperature=1.5, top_p=0.3),
+    SamplingParams(temperature=0.1),
+    _GREEDY,
 )
+_REPEATING = SamplingParams(temperature=0, presence_penalty=-100.0)
 _CHUNK = 48
 
 
@@ -206,7 +210,7 @@ def run_probes(
     longest = min(probe_plan.SHORT_PROMPT, manifest.limits.max_batch_tokens // largest)
     for request in range(largest):
         decodes = sum(request < size for size in plan.batch_sizes)
-        params = _SETTINGS[request % len(_SETTINGS)]
+        params = _SETTINGS[bisect.bisect_left(watched, request) % len(_SETTINGS)]
         batch.add(prompt(longest - request % longest), 1 + decodes, params, request in watched)
     yield batch.finish()
 
@@ -214,7 +218,7 @@ def run_probes(
     cache = session("cache", _CHUNK if resident else PAGE + _CHUNK)
     first = cache.add(shared := prompt(probe_plan.CHUNKED_PROMPT), 6 if resident else 4)
     cache.run_until(first, 1)
-    second = cache.add(shared[:PAGE] + prompt(7), 5 if resident else 3, _SETTINGS[1])
+    second = cache.add(shared[:PAGE] + prompt(7), 5 if resident else 3, _REPEATING)
     cache.run_until(second, 2 if resident else 1)
     cache.replicas.preempt(second)
     yield cache.finish()
@@ -225,5 +229,11 @@ def run_probes(
         yield whole.finish()
 
     long = session("long", None if has_graphs else MAX_LOGITS_TOKENS, list(plan.long_layers))
-    long.add(prompt(plan.long_length - 5), 5)
+    far = long.add(shared := prompt(plan.long_length - 5), 5)
+    long.run_until(far, 5)
+    # It differs in one token of its first page, so neither of its pages may come from the cache.
+    stranger = shared[: 2 * PAGE + 1]
+    middle = min(PAGE, len(stranger)) // 2
+    stranger[middle] = (stranger[middle] + 1) % manifest.spec.vocab
+    long.add(stranger, 1)
     yield long.finish()

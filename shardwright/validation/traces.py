@@ -14,6 +14,10 @@ from shardwright.validation.probes import Probe, Row, Run
 
 PREFILL, DECODING = "prefill", "decoding"
 
+_ABSURD = 1e9
+_MOST_PADDING = 256
+_MILESTONES = (512, 1024, 2048, 4096)  # they only help to say where a fault begins
+
 
 @dataclass(frozen=True)
 class Circumstances:
@@ -65,7 +69,9 @@ class TracedBatch:
         """float32 [real tokens, features]"""
         data = np.fromfile(taps.tap_file(self.probe.folder, layer, tap, tp_rank), np.uint8)
         rows = torch.from_numpy(data).view(self._dtype).view(self.probe.num_rows, -1)
-        return rows[self._file_rows].to(self._device).float()
+        values = rows[self._file_rows].to(self._device).float()
+        # A value that is not finite must fail where it arose, and not upset what is computed next.
+        return values.nan_to_num_(_ABSURD).clamp_(-_ABSURD, _ABSURD)
 
     def has(self, layer: int, tap: str) -> bool:
         return taps.tap_file(self.probe.folder, layer, tap).exists()
@@ -90,16 +96,17 @@ def batches(
     device: torch.device,
 ) -> Iterator[TracedBatch]:
     """Past `rope_scales_past`, rope depends on a sequence's length when it was last prefilled."""
-    by_rope: dict[int | None, list[Run]] = defaultdict(list)
+    together: dict[tuple[int | None, bool], list[Run]] = defaultdict(list)
     for run in probe.runs:
         length = run.rows[-1].position + 1
         if rope_scales_past is None or length <= rope_scales_past:
-            by_rope[None].append(run)
+            rope_length = None
         elif run.rope_length > rope_scales_past:
-            by_rope[run.rope_length].append(run)
+            rope_length = run.rope_length
         else:  # it should have been prefilled again on the way
-            by_rope[length].append(run)
-    for rope_length, runs in by_rope.items():
+            rope_length = length
+        together[rope_length, length > _MOST_PADDING].append(run)
+    for (rope_length, _), runs in together.items():
         yield TracedBatch(probe, runs, rope_length, boundaries, dtype, device)
 
 
@@ -125,11 +132,12 @@ def _misplaced(deed: str) -> ShardwrightError:
 
 def _circumstances(run: Run, row: Row, boundaries: Sequence[int]) -> Circumstances:
     start = run.rows[0].position
-    situations = [f"past position {edge}" for edge in boundaries if row.position >= edge]
-    if run.resumed:
-        situations.append("after a preemption")
+    edges = sorted({*boundaries, *_MILESTONES})
+    situations = [f"past position {edge}" for edge in edges if row.position >= edge]
     if start:
         situations.append("after a prefix-cache hit")
+    if run.resumed:
+        situations.append("after a preemption")
     if row.span_length > 1 and row.span_start > start:
         situations.append("in a later chunk of a prompt")
     phase = DECODING if row.span_length == 1 else PREFILL

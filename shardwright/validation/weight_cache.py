@@ -23,6 +23,7 @@ class WeightCache:
         self._kept: dict[Matrix, list[Tensor]] = {}
         self._budget = REFERENCE_CACHE_BYTES
         if self._on_gpu:
+            torch.cuda.empty_cache()  # of what an engine in this process has left
             self._budget = torch.cuda.mem_get_info(device)[0] // 4
         self._room = self._budget
 
