@@ -9,6 +9,7 @@ import tiny
 import tokenizers
 import torch
 from harness import assert_matches, logprobs, statuses, weights_of
+from test_hub import hub  # noqa: F401
 from test_quantized_sources import VALIDATE, save_gptq
 
 from shardwright import Engine
@@ -82,6 +83,16 @@ def test_a_head_that_stays_tied(shop, settings):
         assert_matches(engine, adapted)
 
 
+def test_an_export_in_bfloat16_has_pefts_merged_weights(shop):
+    tiny.save("gpt2", MODEL, dtype=torch.bfloat16)
+    adapted = train(tiny.load(MODEL), fan_in_fan_out=True)
+    shop.build(MERGE, *VALIDATE)
+    shop.build(MERGE, "pipeline=export", "until=null", "output=exported")
+    expected = adapted.merge_and_unload().bfloat16().state_dict()
+    for name, found in tiny.load("exported").bfloat16().state_dict().items():
+        assert (found != expected[name]).float().mean() < 1e-3  # a last bit may flip a rounding
+
+
 def test_quantizing_follows_the_merge(shop):
     adapted = train(tiny.save("llama", MODEL))
     ours = shop.build(MERGE, "quantize=int8", "output=ours", *VALIDATE).engine
@@ -121,6 +132,18 @@ def test_adapters_share_the_download_and_a_changed_one_is_merged_anew(shop):
     before = weights_of(first.engine)
     tiny.edit_json(CONFIG, lora_alpha=5)
     assert weights_of(shop.build(MERGE).engine) not in (plain, before)
+
+
+def test_an_adapter_on_the_hub(hub, llama):  # noqa: F811
+    train(llama)
+    hub.files = {path.name: path.read_bytes() for path in ADAPTER.iterdir()}
+    for words in (
+        ["model.source=model", "model.adapter=owner/tiny@main"],
+        ["model.source=owner/tiny"],
+    ):
+        result = hub.run(*words)
+        assert "Merged the adapter owner/tiny." in result.stdout, result.stderr
+    assert sorted(hub.fetched) == ["adapter_config.json", "adapter_model.safetensors"]
 
 
 @pytest.mark.parametrize("dora", [False, True])

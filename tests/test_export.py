@@ -8,8 +8,10 @@ import pytest
 import tiny
 import tiny_mixers
 import torch
+import transformers
 from harness import CALIBRATION, assert_close_when_rounded, assert_matches, weights_of
-from test_float_formats import WIDE, compress
+from safetensors.torch import load_file
+from test_float_formats import WIDE, compress, save_gpt_oss
 from test_quantized_sources import save_gptq, shuffled
 
 EXPORT = ("pipeline=export", "until=null", "output=exported")
@@ -97,6 +99,19 @@ def test_a_mixed_source_and_partial_blocks(shop):
         assert_matches(engine, model)
         assert_matches(engine, _with_float_activations("exported"))
     assert weights_of("engine") == expected
+
+
+def test_gpt_oss_stays_as_published(shop):
+    save_gpt_oss()
+    assert not shop.build(*EXPORT).metrics("export")["notes"]
+    ours = {
+        k: v for path in Path("exported").glob("*.safetensors") for k, v in load_file(path).items()
+    }
+    torch.testing.assert_close(ours, load_file("model/model.safetensors"), atol=0, rtol=0)
+    dequantizing = transformers.Mxfp4Config(dequantize=True)
+    model = torch.nn.Module.float(tiny.load("exported", quantization_config=dequantizing))
+    with shop.engine("model.source=exported") as engine:
+        assert_matches(engine, model)
 
 
 def test_formats_that_cannot_be_exported(shop):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from harness import assert_matches, weights_of
+from harness import CALIBRATION, assert_matches, weights_of
 from safetensors.torch import load_file
 from test_quantized_sources import VALIDATE
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -194,6 +194,24 @@ def test_converting_equals_quantizing_the_dequantized_model(shop, preset, method
     record = shop.build(*words, *VALIDATE)
     assert f" to {method}." in record.metrics("quantize")["notes"][0]
     assert weights_of(record.engine) == expected
+
+
+def test_calibrating_a_quantized_source(shop):
+    tiny.save("llama", MODEL, tokenizer=True)
+    compress("llama", {"FP8_BLOCK": ["Linear"]}, **WIDE)
+    words = ("quantize=nvfp4", 'quantize.ignore=["*.down"]', "until=validate", "validate.window=64")
+    rounded = shop.build(*words, "validate.max_length=128").metrics("validate")
+    record = shop.build(*words, *CALIBRATION, "validate.max_length=128")
+    assert record.metrics("validate")["kl"] < 0.8 * rounded["kl"]
+    assert "Kept down in fp8-block, as the source has them." in record.metrics("quantize")["notes"]
+
+
+@pytest.mark.parametrize("words", [("quantize=fp8-block",), ("quantize=nvfp4", *CALIBRATION)])
+def test_writing_experts(shop, words):
+    tiny.save("qwen3-moe", MODEL, tokenizer=True, dtype=torch.bfloat16, moe_intermediate_size=48)
+    expected = weights_of(shop.build(*words, "parallel.tp=2", *VALIDATE).engine)
+    shop.build(*words, "pipeline=export", "until=null", "output=exported")
+    assert weights_of(shop.build("model.source=exported", "parallel.tp=2").engine) == expected
 
 
 def test_damaged_values_and_scales_are_refused(shop):

@@ -1,6 +1,7 @@
 """Checkpoints that are already quantized, with the compressed-tensors library as the reference."""
 
 import json
+import shutil
 from pathlib import Path
 
 import compressed_tensors.quantization as ct
@@ -121,6 +122,23 @@ def test_gptq(shop, family, form):
     words = ("model.dtype=float32", "parallel.tp=3", "until=validate", "validate.window=40")
     with shop.engine(*words) as engine:
         assert engine.manifest.scheme.distinct_formats[0].zero_point != form.get("sym", False)
+        assert_matches(engine, model)
+
+
+def test_gptq_with_settings_by_module(shop):
+    eight = save_gptq("llama", bits=8, group_size=16)
+    wide = {name: one.clone() for name, one in load_file(WEIGHTS).items() if "down_proj" in name}
+    shutil.rmtree(MODEL)
+    model = save_gptq("llama")
+    tiny.edit_weights(WEIGHTS, lambda old: old | wide)
+    model.load_state_dict(
+        {k: v for k, v in eight.state_dict().items() if "down" in k}, strict=False
+    )
+    dynamic = {r"+:.*\.down_proj": {"bits": 8, "group_size": 16}}
+    config = {"quant_method": "gptq", "group_size": 32, "sym": False, "dynamic": dynamic}
+    tiny.edit_json(MODEL / "config.json", quantization_config=config)
+    with shop.engine("model.dtype=float32", "parallel.tp=2", *VALIDATE) as engine:
+        assert engine.manifest.scheme.method == "int4+int8"
         assert_matches(engine, model)
 
 

@@ -114,7 +114,14 @@ class Adapter:
         for factors in (one for nested in self._factors.values() for one in nested.values()):
             if unused := factors.tensors.keys() - factors.used:
                 what = {"bias": "a bias", "lengths": "DoRA magnitudes"}.get(min(unused), "a LoRA")
+                if factors.full_name.endswith("experts"):
+                    self._refuse_old_parameters()
                 raise _no_place(f"{what} for {factors.full_name}")
+
+    def _refuse_old_parameters(self) -> None:
+        version = tuple(map(int, re.findall(r"\d+", self.config.peft_version or "")[:2]))
+        if version < (0, 19):
+            refuse_adapter("target_parameters from before PEFT 0.19, which transposed them")
 
     def _add(self, key: str, stored: Stored) -> None:
         if stored.dtype not in get_args(Dtype):
@@ -181,9 +188,8 @@ class Adapter:
                 break
         else:
             return None
-        version = tuple(map(int, re.findall(r"\d+", self.config.peft_version or "")[:2]))
-        if shape[0] == shape[1] and version < (0, 19) and not origin.transposed:
-            refuse_adapter("target_parameters from before PEFT 0.19, which may be transposed")
+        if shape[0] == shape[1] and not origin.transposed:  # the shapes would not show it
+            self._refuse_old_parameters()
         name = f"{factors.full_name}.{origin.name('weight').rpartition('.')[2]}"
         rank, label = self.config.rank(name), f"The adapter's {name}"
         a = factors.take("a", (experts * rank, shape[1]))  # its rows are [experts, rank]

@@ -70,7 +70,7 @@ def open_checkpoint(
         spec = replace(spec, vocab=corrections.vocab_size or spec.vocab)
         config = config | {"vocab_size": spec.vocab, "tie_word_embeddings": spec.tied}
     if spec.tied:  # whichever of the two copies a file kept serves as both
-        kept = TOKENS if tokens in stored else LOGITS
+        kept = TOKENS if tokens in stored or matrices.has(tokens) else LOGITS
         origins[TOKENS] = origins[LOGITS] = origins[kept]
         layouts[TOKENS] = layouts[LOGITS] = layouts[kept]
 

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from fnmatch import translate
 from itertools import combinations
 from typing import Annotated, Any, NoReturn
@@ -59,7 +59,7 @@ class Modules:
 class Description:
     default: WeightFormat | None = None
     """Of the linear layers that no list names."""
-    targets: list[tuple[Modules, WeightFormat]] = field(default_factory=list)
+    targets: Sequence[tuple[Modules, WeightFormat | None]] = ()
     ignored: Modules = field(default_factory=lambda: Modules(()))
     head: bool = False
     """The default also holds for the head."""
@@ -95,6 +95,8 @@ class _Keys:
     desc_act: bool = False
     static_groups: bool = False
     lm_head: bool = False
+    dynamic: dict[str, dict[str, Any]] | None = None
+    rotation: Any = None
     checkpoint_format: str = "gptq"
     version: str = "gemm"
     # FP8
@@ -187,16 +189,32 @@ def _gptq_or_awq(keys: _Keys, dtype: Dtype) -> Description:
     layout = keys.version.lower() if awq else keys.checkpoint_format
     if layout not in (("gemm",) if awq else ("gptq", "gptq_v2")):
         refuse(f"{keys.quant_method} in the {layout} layout")
+    if keys.rotation:
+        refuse(f"{keys.quant_method} with a rotation")
+    # GPTQModel's overrides, by regular expression. Those that start with "-:" stay in float.
+    targets = [
+        (
+            Modules([f"re:{pattern[2:] if pattern[:2] in ('+:', '-:') else pattern}"]),
+            None
+            if pattern.startswith("-:")
+            else _grouped(read_config(asdict(keys) | own, _Keys), dtype),
+        )
+        for pattern, own in (keys.dynamic or {}).items()
+    ]
+    return Description(_grouped(keys, dtype), targets, head=keys.lm_head, layout=layout)
+
+
+def _grouped(keys: _Keys, dtype: Dtype) -> WeightFormat:
+    awq = keys.quant_method == "awq"
     if keys.bits != 4 and (awq or keys.bits != 8):
         refuse(f"{keys.bits}-bit {keys.quant_method}")
-    format = WeightFormat(
+    return WeightFormat(
         "int4" if keys.bits == 4 else "int8",
         group_size=keys.group_size if keys.group_size > 0 else None,
         scale_dtype=dtype,
         zero_point=awq or not keys.sym,
         act_order=keys.desc_act and not keys.static_groups and keys.group_size > 0,
     )
-    return Description(format, head=keys.lm_head, layout=layout)
 
 
 def _fp8(keys: _Keys, dtype: Dtype) -> Description:

@@ -93,6 +93,14 @@ def is_folder(name: str, key: str = "model.source") -> bool:
     return False
 
 
+def base_of(name: str) -> str | None:
+    """The base that a folder names, if it holds an adapter."""
+    folder = Path(name)
+    if not (folder.is_dir() and selection.is_adapter(_file_names(folder))):
+        return None
+    return read_lora_config(folder / ADAPTER_CONFIG).base_model_name_or_path
+
+
 def identify(name: str, revision: str | None) -> object:
     """What the source is now. It changes whenever the files that `fetch` would choose do."""
     base, adapter = _base_and_adapter(name, revision)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from shardwright.checkpoints.source import base_of
 from shardwright.engines import artifacts, publishing
 from shardwright.engines.folder import MANIFEST
 from shardwright.engines.publishing import EXPORT_MANIFEST, Publication
@@ -104,6 +105,8 @@ def hub_cache() -> Path:
 def _inputs(recipe: Recipe) -> dict[Path, str]:
     named = {
         "model.source": recipe.model.source,
+        "the adapter's base": recipe.model.source and base_of(recipe.model.source),
+        "model.adapter": recipe.model.adapter,
         "quantize.calibration": recipe.quantize.calibration,
         "validate.text": recipe.validate.text,
         "launcher.hostfile": recipe.launcher.hostfile,

@@ -24,6 +24,9 @@ def recipe(old: BuildRecord, changed: Set[str]) -> Config:
     stages = config["pipeline"]["stages"]
     if old.source and _COMMIT.fullmatch(old.source.revision) and "model.source" not in changed:
         config["model"]["revision"] = old.source.revision
+    adapter = old.metrics("convert").get("adapter", {})
+    if config["model"].get("adapter") and _COMMIT.fullmatch(adapter.get("revision", "")):
+        config["model"]["adapter"] = f"{adapter['name']}@{adapter['revision']}"
     if old.origin.directory and old.origin.directory != Path.cwd():
         _anchor_paths(config, old.origin.directory)
     if not Path(config["store"] or ".").expanduser().is_dir():

@@ -10,7 +10,7 @@ import numpy as np
 from shardwright.checkpoints import reading
 from shardwright.checkpoints.convert import Checkpoint
 from shardwright.checkpoints.stored import View
-from shardwright.exporting import compressed_tensors
+from shardwright.exporting import compressed_tensors, mxfp4
 from shardwright.formats.floats import Array
 from shardwright.formats.weights import WeightFormat
 from shardwright.models.families.keys import Config
@@ -45,7 +45,7 @@ def entries(checkpoint: Checkpoint, scheme: Scheme) -> dict[str, list[ExportedTe
     """By part. Matrices that the family fuses get their rows back in its order."""
     spec = checkpoint.spec
     family, config = family_of(checkpoint.config).exported(checkpoint.config, spec)
-    apart = quantizes_experts(spec, scheme)
+    apart = quantizes_experts(spec, scheme) and not is_published_mxfp4(checkpoint, scheme)
     members: dict[str, list[tuple[Slice, Origin]]] = {}  # by published name
     for tensor in spec.tensors():
         if tensor.role == "head" and spec.tied and not scheme.quantizes_head:
@@ -70,13 +70,25 @@ def quantizes_experts(spec: ModelSpec, scheme: Scheme) -> bool:
     return any(tensor.experts and scheme.format_of(tensor) for tensor in spec.tensors())
 
 
+def is_published_mxfp4(checkpoint: Checkpoint, scheme: Scheme) -> bool:
+    """Whether just the experts are MXFP4, in a family that stacks them as that format expects."""
+    spec, config = checkpoint.spec, checkpoint.config
+    experts = [tensor for tensor in spec.tensors() if tensor.experts and tensor.is_layer_matrix]
+    return (
+        [format.name for format in scheme.distinct_formats] == ["mxfp4"]
+        and scheme.formats.keys() == {tensor.stored_name for tensor in experts}
+        and family_of(config).origin_of(experts[0], config, spec).transposed
+    )
+
+
 def notes(checkpoint: Checkpoint, scheme: Scheme) -> list[str]:
     """What whoever loads the export has to know."""
     family = family_of(checkpoint.config)
     is_w8a8 = any(format.activations == "int8" for format in scheme.distinct_formats)
-    if not quantizes_experts(checkpoint.spec, scheme) or (
-        family.loads_separate_experts and not is_w8a8
-    ):
+    loads = (family.loads_separate_experts and not is_w8a8) or is_published_mxfp4(
+        checkpoint, scheme
+    )
+    if loads or not quantizes_experts(checkpoint.spec, scheme):
         return []
     whose = "SmoothQuant" if family.loads_separate_experts else family.title
     return [
@@ -137,6 +149,8 @@ def float_modules(checkpoint: Checkpoint, scheme: Scheme) -> list[str]:
 
 
 def _quantization_config(checkpoint: Checkpoint, scheme: Scheme) -> Config:
+    if is_published_mxfp4(checkpoint, scheme):
+        return mxfp4.quantization_config(float_modules(checkpoint, scheme))
     modules: dict[WeightFormat, dict[str, int]] = {}
     for entry in chain.from_iterable(entries(checkpoint, scheme).values()):
         tensor = entry.shards[0].slices[0].tensor

@@ -10,7 +10,7 @@ import numpy as np
 from shardwright.checkpoints import reading, safetensors
 from shardwright.checkpoints.safetensors import Stream
 from shardwright.engines import sharding
-from shardwright.exporting import compressed_tensors
+from shardwright.exporting import compressed_tensors, mxfp4
 from shardwright.exporting.layout import ExportedTensor, is_rearranged, published_rows
 from shardwright.formats.floats import Array, numpy_dtype
 from shardwright.models.tensors import Slice
@@ -32,6 +32,9 @@ def write_part(
         if entry.origins[0].depthwise:
             channels, taps = ours[0].shape
             streams.append(replace(ours[0], shape=(channels, 1, taps)))
+        elif entry.origins[0].stacked and entry.shards[0].format.is_quantized:
+            places = list(map(published_rows, entry.shards[0].slices, entry.origins))
+            streams += mxfp4.streams(entry.shards[0], places, source, block_values, advance)
         elif is_rearranged(entry.origins[0]):
             streams.append(_rearranged(entry, source, block_values, advance))
         elif format := source.scheme.format_of(entry.shards[0].slices[0].tensor):

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from shardwright.backends.registry import backend_of
 from shardwright.checkpoints import source
 from shardwright.engines.manifest import Blueprint
@@ -29,7 +31,10 @@ def host_bytes(
     """`tensors` counts those of the source."""
     ranks, sizes = blueprint.parallel.ranks, (recipe.validate.window, recipe.validate.max_length)
     resident = validation.can_hold_probes(blueprint, device, budget, *sizes)
-    merges = recipe.model.adapter is not None
+    base = source.base_of(recipe.model.source) if recipe.model.source else None
+    merges = bool(base or recipe.model.adapter)
+    if base:  # its files are the ones to download and convert
+        recipe = structs.replace(recipe, model=structs.replace(recipe.model, source=base))
     needs = {
         "download": host.download(_is_from_hub(recipe), tensors),
         "convert": host.convert(blueprint.spec.vocab, _has_tokenizer(recipe), tensors),

@@ -98,7 +98,7 @@ def _block_shapes(settings: Mapping[str, Any]) -> list[list[int]]:
 
 def _gptq(parts: Parts, settings: Mapping[str, Any]) -> Matrix:
     """Inputs are packed in `qweight` [inputs, outputs], and outputs in `qzeros`."""
-    bits = settings.get("bits", 4)
+    bits = 32 * parts["qzeros"].shape[1] // parts["scales"].shape[1]
     words, scales = (as_stored(parts[name].transposed()) for name in ("qweight", "scales"))
     width = words.shape[1] * 32 // bits
     groups = torch.arange(width) // (width // scales.shape[1])
