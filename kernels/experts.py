@@ -124,7 +124,7 @@ def _normed(x: Tensor, layer: Linear[Tensor]) -> Tensor:
 
 def _within_top_groups(keys: Tensor, routing: Routing) -> Tensor:
     """The other groups' keys become minus infinity."""
-    groups = keys.unflatten(1, (routing.groups, -1))
+    groups = keys.view(len(keys), routing.groups, -1)
     scores = groups.topk(2).values.sum(-1)
     dropped = torch.ones_like(scores, dtype=torch.bool)
     dropped.scatter_(1, scores.topk(routing.top_groups).indices, False)

@@ -26,9 +26,9 @@ _TOKEN_FILE_BYTES = 75  # of a tokenizer's files for each token, as for SmolLM2
 
 
 def host_bytes(
-    recipe: Recipe, blueprint: Blueprint, device: str, budget: int, tensors: int
+    recipe: Recipe, blueprint: Blueprint, device: str, budget: int, tensors: int, quantized: bool
 ) -> dict[str, int]:
-    """`tensors` counts those of the source."""
+    """The source has so many `tensors`, and may be `quantized` already."""
     ranks, sizes = blueprint.parallel.ranks, (recipe.validate.window, recipe.validate.max_length)
     resident = validation.can_hold_probes(blueprint, device, budget, *sizes)
     base = source.base_of(recipe.model.source) if recipe.model.source else None
@@ -44,6 +44,9 @@ def host_bytes(
         "build": host.build(ranks, backend_of(blueprint), recipe.target_gpu_is_here()),
         "validate": validation.validating(blueprint, device, resident, *sizes),
     }
+    if quantized:
+        for stage, more in host.FOR_QUANTIZED_SOURCE.items():
+            needs[stage] = replace(needs[stage], process_bytes=needs[stage].process_bytes + more)
     if validation.engine_fits(blueprint, device, budget):
         running = validation.running(blueprint, device, MAX_LOGITS_TOKENS)
         needs["benchmark"] = host.Need(min(running, budget))

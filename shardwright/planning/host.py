@@ -27,6 +27,9 @@ _INDEX_ENTRY, _VIEW = 600, 1400  # for each stored tensor
 _CUDA = 1400 * MB
 _MOST_THREADS = 16
 
+FOR_QUANTIZED_SOURCE = {"convert": NUMPY, "quantize": 6 * MB, "shard": 4 * MB, "export": 4 * MB}
+"""What a process of each stage needs more, to check or to dequantize its blocks."""
+
 
 @dataclass(frozen=True)
 class Need:

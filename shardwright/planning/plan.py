@@ -142,7 +142,14 @@ def plan(recipe: Recipe, stages: Collection[str], model: SourceModel) -> Plan:
         active_parameters=model.spec.active_parameter_count,
         host_budget_bytes=budget,
         stage_host_bytes=of_stages(
-            costs.host_bytes(recipe, blueprint, device, budget - host.PARENT, model.stored_tensors)
+            costs.host_bytes(
+                recipe,
+                blueprint,
+                device,
+                budget - host.PARENT,
+                model.stored_tensors,
+                bool(model.scheme),
+            )
         ),
         stage_disk_bytes=disk,
         gpu=gpu.name if gpu else None,
