@@ -18,8 +18,8 @@ def run(context: Context) -> dict[str, Any]:
     limits.check(source.checkpoint.spec, source.scheme)  # the tensors may differ from the config
     parts = list(layout.entries(source.checkpoint, source.scheme).values())
     size = sum(shard.nbytes for part in parts for entry in part for shard in entry.shards)
-    merges = source.checkpoint.adapter is not None
-    pace = host.streaming(source.scheme, 1, context.memory, context.threads, merges)
+    merges, dequantizes = bool(source.checkpoint.adapter), bool(source.checkpoint.scheme)
+    pace = host.streaming(source.scheme, 1, context.memory, context.threads, merges, dequantizes)
     advance = context.progress(size)
     write = partial(write_part, source=source, block_values=pace.block_values, advance=advance)
     writers = {

@@ -86,7 +86,8 @@ def _round_to_nearest(
 
     checkpoint = artifacts.checkpoint(context.inputs, as_floats=True)
     advance = context.progress(sum(tensor.size for tensor in matrices))
-    pace = host.scanning(context.memory, context.threads)
+    dequantizes = bool(artifacts.model(context.inputs).scheme)
+    pace = host.scanning(context.memory, context.threads, dequantizes)
     write = partial(
         write_scales,
         checkpoint=checkpoint,

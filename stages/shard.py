@@ -13,8 +13,14 @@ from shardwright.planning import host
 
 
 def survey(inputs: artifacts.Inputs, memory: int, tp: int, pp: int) -> Survey:
-    merges = artifacts.model(inputs).has_adapter
-    need = host.streaming(artifacts.scheme(inputs), tp * pp, memory, merges=merges)
+    model = artifacts.model(inputs)
+    need = host.streaming(
+        artifacts.scheme(inputs),
+        tp * pp,
+        memory,
+        merges=model.has_adapter,
+        dequantizes=bool(model.scheme),
+    )
     return Survey(ranks=tp * pp, rank_bytes=need.process_bytes, most_at_once=need.processes)
 
 
@@ -25,8 +31,8 @@ def run(context: Context, tp: int, pp: int) -> dict[str, Any]:
     layout = rank_layouts(source.checkpoint.spec, Parallel(tp, pp))[context.rank]
     parts = rank_parts(layout, source.scheme)
     sizes = {part: sum(shard.nbytes for shard in shards) for part, shards in parts.items()}
-    merges = source.checkpoint.adapter is not None
-    pace = host.streaming(source.scheme, 1, context.memory, context.threads, merges)
+    merges, dequantizes = bool(source.checkpoint.adapter), bool(source.checkpoint.scheme)
+    pace = host.streaming(source.scheme, 1, context.memory, context.threads, merges, dequantizes)
     advance = context.progress(sum(sizes.values()))
     write = partial(write_part, source=source, block_values=pace.block_values, advance=advance)
     largest_first = sorted(parts, key=sizes.__getitem__, reverse=True)

@@ -131,6 +131,14 @@ def test_a_wrapper_becomes_its_text_model(shop, family):
     torch.testing.assert_close(exported(tokens).logits, model(tokens).logits)
 
 
+def test_float32_routers_do_not_decide_the_dtype(shop):
+    """In this export they outnumber the other float matrices."""
+    tiny.save("mixtral", shop.folder / "model", dtype=torch.bfloat16, num_hidden_layers=3)
+    expected = weights_of(shop.build("quantize=mxfp4").engine)
+    shop.build(*EXPORT, "quantize=mxfp4")
+    assert weights_of(shop.build("model.source=exported").engine) == expected
+
+
 def test_falcon(shop):
     """transformers fails on any Falcon whose weights are packed, so this one is fp8."""
     tiny.save("falcon-grouped", shop.folder / "model")

@@ -59,6 +59,7 @@ def test_the_recipes_for_experts_and_hybrids(planned, recipe, parameters, billio
     assert sum(result["gpu_bytes"].values()) <= result["gpu_budget_bytes"]
     # 48 layers of 48 heads, each with a float32 state of 128 x 128, for each of 32 requests
     states = 32 * 48 * 48 * 128 * 128 * 4 if recipe.startswith("qwen") else 0
+    assert (result["state_slots"] >= 32) == bool(states)
     assert states <= result["gpu_bytes"].get("recurrent_state", 0) <= 2.2 * states
 
 

@@ -1,16 +1,15 @@
 """From a source's config and headers to a spec and a view of each canonical tensor."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
 
 from shardwright.checkpoints import names, pickles, quantized, safetensors, selection
 from shardwright.checkpoints.adapters import Adapter
 from shardwright.checkpoints.source import AdapterFiles, Source
 from shardwright.checkpoints.stored import Stored, View
 from shardwright.checkpoints.views import LOGITS, TOKENS, Finder, differ, joined
-from shardwright.formats.dtypes import Dtype
 from shardwright.models.config import Corrections, load_config, read_model
 from shardwright.models.families.family import Family
 from shardwright.models.families.keys import Config
@@ -174,12 +173,14 @@ def _drop_skipped(
 
 
 def _usual_dtype(stored: Mapping[str, View]) -> str | None:
-    matrices = (
-        view
-        for name, view in stored.items()
-        if len(view.shape) == 2 and not quantized.is_fp8_scale(name, stored)
-    )
-    dtypes = Counter(view.dtype for view in matrices if view.dtype in get_args(Dtype))
+    floats = {name: view for name, view in stored.items() if view.is_float and len(view.shape) == 2}
+    weights = [view for name, view in floats.items() if name.endswith(".weight")]
+    if weights and max(weights, key=lambda view: math.prod(view.shape)).dtype != "float32":
+        # Routers may be float32 in a 16-bit model, and the most common floats in a quantized one.
+        for name in (view.name for view in weights if view.dtype == "float32"):
+            del floats[name]
+    usual = (view for name, view in floats.items() if not quantized.is_fp8_scale(name, stored))
+    dtypes = Counter(view.dtype for view in usual)
     return max(dtypes, key=dtypes.__getitem__, default=None)
 
 

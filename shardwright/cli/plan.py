@@ -43,7 +43,8 @@ def _describe(plan: planner.Plan) -> str:
     gpu.append(("total", format_size(sum(plan.gpu_bytes.values()))))
     if plan.gpu_budget_bytes is not None:
         gpu.append(("budget", format_size(plan.gpu_budget_bytes)))
-    verdict = f"A rank fits its GPU, with a KV cache of {plan.cache_tokens:,} tokens."
+    states = f" and recurrent states for {plan.state_slots} requests" if plan.state_slots else ""
+    verdict = f"A rank fits its GPU, with a KV cache of {plan.cache_tokens:,} tokens{states}."
     if plan.gpu is None or not plan.gpu_fits:
         verdict = "It does not fit." if plan.problems else "It fits."
     elif plan.problems:

@@ -76,6 +76,9 @@ class Slice:
     def runs(self) -> Iterator[range]:
         """Its rows, numbered as in the whole tensor."""
         pitch = self.tensor.member_shape[0]
+        if self.rows == range(pitch):  # whole experts adjoin, so a block can hold several
+            yield range(self.experts.start * pitch, self.experts.stop * pitch)
+            return
         for start in range(self.experts.start * pitch, self.experts.stop * pitch, pitch):
             yield range(start + self.rows.start, start + self.rows.stop)
 

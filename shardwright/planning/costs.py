@@ -37,16 +37,15 @@ def host_bytes(
         recipe = structs.replace(recipe, model=structs.replace(recipe.model, source=base))
     needs = {
         "download": host.download(_is_from_hub(recipe), tensors),
-        "convert": host.convert(blueprint.spec.vocab, _has_tokenizer(recipe), tensors),
-        "quantize": _quantize_need(_settings(recipe), blueprint.spec, device, budget),
-        "shard": host.streaming(blueprint.scheme, ranks, budget, merges=merges),
-        "export": host.streaming(blueprint.scheme, 1, budget, merges=merges),
+        "convert": host.convert(blueprint.spec.vocab, _has_tokenizer(recipe), tensors, quantized),
+        "quantize": _quantize_need(_settings(recipe), blueprint.spec, device, budget, quantized),
+        "shard": host.streaming(
+            blueprint.scheme, ranks, budget, merges=merges, dequantizes=quantized
+        ),
+        "export": host.streaming(blueprint.scheme, 1, budget, merges=merges, dequantizes=quantized),
         "build": host.build(ranks, backend_of(blueprint), recipe.target_gpu_is_here()),
         "validate": validation.validating(blueprint, device, resident, *sizes),
     }
-    if quantized:
-        for stage, more in host.FOR_QUANTIZED_SOURCE.items():
-            needs[stage] = replace(needs[stage], process_bytes=needs[stage].process_bytes + more)
     if validation.engine_fits(blueprint, device, budget):
         running = validation.running(blueprint, device, MAX_LOGITS_TOKENS)
         needs["benchmark"] = host.Need(min(running, budget))
@@ -99,10 +98,14 @@ def _tokenizer_disk(recipe: Recipe, vocab: int) -> int:
     return _TOKEN_FILE_BYTES * vocab if _has_tokenizer(recipe) else 0
 
 
-def _quantize_need(settings: Settings, spec: ModelSpec, device: str, budget: int) -> host.Need:
+def _quantize_need(
+    settings: Settings, spec: ModelSpec, device: str, budget: int, dequantizes: bool
+) -> host.Need:
     if settings.calibrates:
         return calibration.host_need(spec, settings, device, budget)
-    return host.IDLE if settings.method == "none" else host.scanning(budget)
+    return (
+        host.IDLE if settings.method == "none" else host.scanning(budget, dequantizes=dequantizes)
+    )
 
 
 def _quantize_disk(settings: Settings, blueprint: Blueprint, device: str, budget: int) -> int:

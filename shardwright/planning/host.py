@@ -26,9 +26,7 @@ _LOADING_TOKENIZER = {0: 5, 50_000: 62, 150_000: 310, 260_000: 415}
 _INDEX_ENTRY, _VIEW = 600, 1400  # for each stored tensor
 _CUDA = 1400 * MB
 _MOST_THREADS = 16
-
-FOR_QUANTIZED_SOURCE = {"convert": NUMPY, "quantize": 6 * MB, "shard": 4 * MB, "export": 4 * MB}
-"""What a process of each stage needs more, to check or to dequantize its blocks."""
+_DEQUANTIZING = 19  # more bytes for each value of a block that is read from a quantized source
 
 
 @dataclass(frozen=True)
@@ -59,9 +57,11 @@ def download(from_hub: bool, tensors: int) -> Need:
     return Need(PYTHON + (_HUB if from_hub else 0) + tensors * _INDEX_ENTRY)
 
 
-def convert(vocab: int, has_tokenizer: bool, tensors: int) -> Need:
-    """transformers reads the tokenizer there."""
-    process = _by_vocab(_CONVERTING_TOKENIZER, vocab) if has_tokenizer else PYTHON
+def convert(vocab: int, has_tokenizer: bool, tensors: int, quantized: bool) -> Need:
+    """transformers reads the tokenizer there, and numpy checks a quantized source."""
+    process = PYTHON + NUMPY if quantized else PYTHON
+    if has_tokenizer:
+        process = _by_vocab(_CONVERTING_TOKENIZER, vocab)
     return Need(process + tensors * _VIEW)
 
 
@@ -77,13 +77,21 @@ def _by_vocab(megabytes: Mapping[int, int], vocab: int) -> int:
     return int(MB * (at_low + (at_high - at_low) * (vocab - low) / (high - low)))
 
 
-def scanning(budget: int, cores: int | None = None) -> Streaming:
+def scanning(budget: int, cores: int | None = None, dequantizes: bool = False) -> Streaming:
     """How round-to-nearest finds its scales. It makes one pass over a block, so large ones do."""
-    return _pace(9, 1, (min(cores or resources.cores(), _MOST_THREADS), 1 << 20), budget)
+    threads = min(cores or resources.cores(), _MOST_THREADS)
+    if dequantizes:
+        return _pace(19 + _DEQUANTIZING, 1, (threads, 1 << 19), budget)
+    return _pace(9, 1, (threads, 1 << 20), budget)
 
 
 def streaming(
-    scheme: Scheme, ranks: int, budget: int, cores: int | None = None, merges: bool = False
+    scheme: Scheme,
+    ranks: int,
+    budget: int,
+    cores: int | None = None,
+    merges: bool = False,
+    dequantizes: bool = False,
 ) -> Streaming:
     """How the ranks write their slices: the fastest way within the budget, or else the smallest.
 
@@ -95,7 +103,10 @@ def streaming(
         # the processor's cache, but many threads need larger ones, or they queue for Python's lock.
         threads = min(2 * (cores // processes), _MOST_THREADS)
         fastest = threads, 1 << 18 if threads <= 4 and not merges else 1 << 20
-        choice = _pace(19 if scheme.formats else 12 if merges else 8, processes, fastest, budget)
+        value_bytes = 19 if scheme.formats else 12 if merges else 8
+        if dequantizes:
+            value_bytes += _DEQUANTIZING
+        choice = _pace(value_bytes, processes, fastest, budget)
         if choice.process_bytes * processes <= budget:
             break
     return choice

@@ -61,6 +61,8 @@ class Plan:
     gpu_budget_bytes: int | None
     gpu_fits: bool
     cache_tokens: int
+    state_slots: int
+    """The requests whose recurrent states a replica holds. 0 for a model with none."""
     notes: tuple[str, ...] = ()
     """What was inferred about the model."""
     problems: list[str] = field(default_factory=list)
@@ -157,6 +159,7 @@ def plan(recipe: Recipe, stages: Collection[str], model: SourceModel) -> Plan:
         gpu_budget_bytes=None if free is None else int(free * blueprint.gpu_fraction),
         gpu_fits=not missing,
         cache_tokens=cache.tokens_held(pages),
+        state_slots=max(cache.state_slots(pages) - 1, 0),  # one is for padding
         notes=(*model.notes, *backend_of(blueprint).notes(blueprint)),
     )
     if gpu and missing and "build" in stages:
