@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 import tiny
 import torch
@@ -123,6 +124,21 @@ def test_routers_keep_their_precision(shop):
     assert layer["expert_up.weight"].dtype == torch.float8_e4m3fn
     with shop.engine("quantize=int8", "model.dtype=bfloat16") as engine:
         assert_close_when_rounded(engine, model)
+
+
+def test_experts_do_not_stay_resident_on_a_cpu(shop):
+    """A layer that is used once, as when validate streams it, keeps none of its file's pages."""
+    tiny.save("qwen3-moe", shop.folder / "model", num_experts=64, num_hidden_layers=1)
+    with shop.engine("device=cpu") as engine:
+        engine.generate([list(range(200))], max_tokens=1)
+        maps = psutil.Process().memory_maps()
+    (layer,) = (
+        one
+        for one in maps
+        if one.path.endswith("layer-000.safetensors") and str(shop.folder) in one.path
+    )
+    assert layer.size > 2_000_000
+    assert layer.rss < layer.size / 10
 
 
 def test_a_multi_token_head_is_left_out_with_its_file(shop):

@@ -8,7 +8,7 @@ from shardwright.backends.interface import Backend, BlockRunner
 from shardwright.engines.manifest import Blueprint, Device, Manifest, Target
 from shardwright.kernels import registry
 from shardwright.kernels.operands import Gemm
-from shardwright.models.blocks import rank_gemms
+from shardwright.models.blocks import rank_experts, rank_gemms
 from shardwright.models.layout import RankLayout
 from shardwright.models.ops import DenseBlock
 from shardwright.models.scheme import Scheme
@@ -49,4 +49,7 @@ class TorchBackend(Backend):
             return step
         # A part is held twice while it is repacked. For a tied head that stays so.
         repacking = max(weight_bytes(layout, blueprint.scheme).values())
-        return step + repacking + sum(registry.extra_weight_bytes(gemm, None) for gemm in gemms)
+        extra = sum(registry.extra_weight_bytes(gemm, None) for gemm in gemms)
+        for op in rank_experts(layout, blueprint.scheme):
+            extra += len(op.own) * sum(registry.extra_weight_bytes(gemm, None) for gemm in op.gemms)
+        return step + repacking + extra

@@ -10,7 +10,7 @@ from shardwright.kernels.operands import PAGE
 from shardwright.models.layer import LayerSpec
 from shardwright.models.layout import RankLayout
 from shardwright.models.parallel import UNSPLIT, TPRank
-from shardwright.models.shards import weight_bytes
+from shardwright.models.shards import rank_parts, weight_bytes
 from shardwright.models.tensors import layer_part
 from shardwright.planning import host, memory
 from shardwright.runtime import probe_plan
@@ -129,6 +129,11 @@ def _loaded_bytes(blueprint: Blueprint, layout: RankLayout, resident: bool) -> i
     parts = weight_bytes(layout, blueprint.scheme)
     if resident:
         return sum(parts.values())
+    for part, shards in rank_parts(layout, blueprint.scheme).items():
+        for shard in shards:
+            if shard.slices[0].tensor.experts and shard.holds == "values":
+                # Of these, one expert is mapped and copied while the last one's copy is alive.
+                parts[part] -= shard.nbytes - 3 * shard.nbytes // len(shard.slices[0].experts)
     layers = [parts.pop(layer_part(layer)) for layer in layout.layers]
     return sum(parts.values()) + max(layers)
 

@@ -1,20 +1,24 @@
 """What the decoder needs from the runtime: weights, a backend, the KV cache and the collectives."""
 
+import math
+import mmap
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from shardwright.backends.registry import backend_of
 from shardwright.checkpoints import safetensors
 from shardwright.engines.manifest import Manifest
+from shardwright.kernels import experts_cpu
 from shardwright.kernels.experts import BoundExperts
 from shardwright.kernels.linear import Bound, normalize
 from shardwright.kernels.operands import PAGE, RoutedExperts
 from shardwright.kernels.suite import kernels_for
+from shardwright.models.experts import EXPERT_UP
 from shardwright.models.layout import RankLayout
 from shardwright.models.mixer_ops import MixerOp
 from shardwright.models.ops import DenseBlock
@@ -48,17 +52,26 @@ class ModelRunner:
         self._backend = backend_of(manifest).open(folder, manifest, device)
         self.capturable = self._backend.capturable
         self._kv_cache = kv_cache
+        self._mappings = WeakValueDictionary[int, mmap.mmap]()  # by the address of their experts
         length = manifest.limits.sequence_pages * PAGE
         self._alibi = cache(lambda alibi: alibi_biases(alibi, length).to(device))
 
     def load(self, part: str) -> dict[str, Tensor]:
         path = self._folder / part_file(part)
-        return _map(path) if self._device.type == "cpu" else _load_on_gpu(path, self._device)
+        if self._device.type != "cpu":
+            return _load_on_gpu(path, self._device)
+        tensors, mapping = _map(path)
+        if (stack := tensors.get(f"{EXPERT_UP}.weight")) is not None:
+            self._mappings[stack.data_ptr()] = mapping
+        return tensors
 
     def dense(self, block: DenseBlock[Tensor]) -> Bound:
         return self._backend.bind(block)
 
     def experts(self, op: RoutedExperts[Tensor]) -> BoundExperts:
+        if mapping := self._mappings.get(op.up.weight.data_ptr()):
+            # A layer's experts can be larger than memory, so their pages do not stay resident.
+            return experts_cpu.bind(op, release=partial(mapping.madvise, mmap.MADV_DONTNEED))
         return self.kernels.bind_experts(op)
 
     def scale(self, x: Tensor, factor: Tensor | float) -> Tensor:
@@ -74,12 +87,17 @@ class ModelRunner:
         return mix
 
 
-def _map(path: Path) -> dict[str, Tensor]:
+def _map(path: Path) -> tuple[dict[str, Tensor], mmap.mmap]:
     """Only matrices stay mapped, so the file is unmapped once the kernels have repacked them."""
-    return {
-        name: tensor if name.endswith(".weight") and tensor.ndim == 2 else tensor.clone()
-        for name, tensor in load_file(path).items()
-    }
+    header, tensors = safetensors.read_header(path), {}
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    for name, stored in header.items():
+        dtype, count = getattr(torch, stored.dtype), math.prod(stored.shape)
+        flat = torch.frombuffer(mapping, dtype=dtype, count=count, offset=stored.offset)
+        is_matrix = name.endswith(".weight") and len(stored.shape) == 2
+        tensors[name] = (flat if is_matrix else flat.clone()).view(stored.shape)
+    return tensors, mapping
 
 
 def _load_on_gpu(path: Path, device: torch.device) -> dict[str, Tensor]:
