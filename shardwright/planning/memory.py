@@ -81,10 +81,10 @@ def _logits_bytes(blueprint: Blueprint, layout: RankLayout) -> int:
 
 
 def _request_state_bytes(blueprint: Blueprint, layout: RankLayout) -> int:
-    """For each request: its block tables, rope frequencies, and counts of tokens for penalties."""
+    """For each request: block tables, rope frequencies, token counts for penalties, and a mask."""
     spec, limits = blueprint.spec, blueprint.limits
     values = limits.sequence_pages * len(CacheConfig.of(blueprint).groups)
     values += sum(rope.dim for rope in spec.ropes)
     if layout.last:
-        values += spec.vocab + spec.vocab // 512
+        values += spec.vocab + spec.vocab // 512 + spec.vocab // 32 + 2
     return (limits.max_batch_size + 1) * 4 * values
