@@ -282,12 +282,12 @@ PUBLISHED_BEFORE = (
     ),
     Fault(
         "A request reads its neighbour's cache",
-        _in_attention("blocks_read", _from_neighbour),
+        _in_attention("_blocks_read", _from_neighbour),
         _HEAD + " in decoding",
     ),
     Fault(
         "Pages wrap past 512 tokens",
-        _in_attention("blocks_read", _wrapping_pages),
+        _in_attention("_blocks_read", _wrapping_pages),
         _HEAD + " in .* past position 512",
     ),
     Fault(
