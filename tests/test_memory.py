@@ -52,7 +52,7 @@ def test_validate_on_a_long_window_keeps_its_budget(real):
     """Whole score matrices would take 3 GB each."""
     tiny.save("gemma2", real.folder / "model", max_position_embeddings=8192)
     words = ("model.source=model", "until=validate", "device=cpu", "validate.window=8192")
-    assert peaks(real, *words, "memory.host=1400MB")["validate"] < 1400 * MB
+    assert peaks(real, *words, "memory.host=1GB")["validate"] < 1000 * MB
     assert real.last_result()["stages"]["validate"]["metrics"]["tokens"] == 8192
 
 

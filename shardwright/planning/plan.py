@@ -190,7 +190,7 @@ def _host_problem(result: Plan, recipe: Recipe) -> str:
     if stage == "validate":
         if recipe.validate.window > MAX_LOGITS_TOKENS:
             remedies += ", lower validate.window"
-        remedies += ", or stop before it with until=build"
+        remedies += ", lower validate.max_length, or stop before it with until=build"
     budget = format_size(result.host_budget_bytes)
     return f"{stage} needs more host memory than the budget of {budget}. {remedies}."
 

@@ -56,7 +56,7 @@ def convert(
     if vocabulary is None or (vocabulary == "vocab.json" and "merges.txt" not in names):
         return _without_tokenizer(spec, notes)
 
-    with _environment():
+    with library_settings():
         from shardwright.tokenization import pretrained  # transformers takes a second to import
 
         try:
@@ -132,7 +132,7 @@ def _copy(source: Path, names: Collection[str], target: Path) -> None:
 
 
 @contextlib.contextmanager
-def _environment() -> Iterator[None]:
+def library_settings() -> Iterator[None]:
     before = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
     os.environ.update(_ENVIRONMENT)
     try:

@@ -28,6 +28,8 @@ from shardwright.validation.source_config import Original
 
 log = logging.getLogger(__name__)
 
+_MOST_TIED = 0.9
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -101,6 +103,8 @@ def validate(
     }
     if has_tokenizer and not checked.reference:
         _note(metrics, "The token ids were not checked: nothing else here reads this tokenizer.")
+    if metrics.get("tied_share", 0) > _MOST_TIED:
+        _note(metrics, "The routers tie on nearly all tokens, so the experts were hardly checked.")
     if edge := next((one for one in plan.boundaries if one >= metrics["longest_sequence"]), None):
         remedy = " Raise validate.max_length." if edge >= settings.max_length else ""
         _note(metrics, f"Positions past {edge} were not validated.{remedy}")

@@ -81,7 +81,9 @@ class Comparison:
         self._squares.append(squares.cpu())
         whole = squares.sum(2)
         ratio = ((whole[1] + whole[3]) / (whole[2] + _TINY)).median()
-        sizes = torch.maximum(whole[2], whole[3] / (ratio + _TINY)) + _TINY
+        sizes = (
+            torch.maximum((whole[2] + whole[2].median()) / 2, whole[3] / (ratio + _TINY)) + _TINY
+        )
         weights = sizes.rsqrt().float()
         self._sums = self._sums + torch.stack([weights @ error, weights @ noise]).cpu()
         products = [torch.linalg.vecdot(one, signal).double() / sizes for one in (error, noise)]

@@ -229,7 +229,7 @@ def run_probes(
         yield whole.finish()
 
     long = session("long", None if has_graphs else MAX_LOGITS_TOKENS, list(plan.long_layers))
-    far = long.add(shared := prompt(plan.long_length - 5), 5)
+    far = long.add(shared := prompt(max(plan.long_length - 5, 1)), 5)
     long.run_until(far, 5)
     # It differs in one token of its first page, so neither of its pages may come from the cache.
     stranger = shared[: 2 * PAGE + 1]

@@ -13,7 +13,6 @@ from shardwright.validation import publishers, quantized_source
 from shardwright.validation.adapter import Lora
 from shardwright.validation.matrices import Matrix, as_stored, joined
 
-_BLOCKS = re.compile(r"^blocks\.")  # as transformers saves the text layers of Kimi K2.5
 _MXFP4_CODES, _MXFP4_SCALES = "_blocks", "_scales"
 _FP8_SCALES = "_scale_inv"
 _EMBEDDING, _HEAD = re.compile(r"(embed_tokens|wte|word_embeddings)\.weight"), "lm_head.weight"
@@ -33,7 +32,7 @@ class SourceTensors:
         """Without wrappers' prefixes. A quantized matrix has the name of a float one."""
         for file in source.selection.weights:
             for full_name, stored in reader.read_header(source.folder / file).items():
-                name = _BLOCKS.sub("layers.", bare_name(full_name))
+                name = bare_name(full_name)
                 module, _, end = name.rpartition(".")
                 self._copies[name].append(stored)
                 self._modules[module][end] = stored

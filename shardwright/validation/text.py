@@ -4,14 +4,17 @@ import base64
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.models.auto import tokenization_auto
 
 from shardwright.runtime.prompts import Prompts
 from shardwright.system import files
 from shardwright.system.errors import ShardwrightError
+from shardwright.tokenization import conversion
 from shardwright.validation.samples import DEFAULT_TEXT
 from shardwright.validation.source_config import Config
 
@@ -41,58 +44,56 @@ class TextCheck:
 
 
 def check_text(prompts: Prompts, folder: Path, config: Config) -> TextCheck:
-    """`folder` has the source's files. Their own class decides, if transformers has it."""
+    """`folder` has the source's files."""
     if prompts.tokenizer is None or prompts.spec.source is None:
         return TextCheck(None, False, [])
     texts = [_PLAIN, _AWKWARD, DEFAULT_TEXT.read_text()]
     ours = [prompts.tokenizer.encode(text) for text in texts]
     loaded = _auto_tokenizer(folder)
-    names, faults = [], []
-    for name, encode in _readers(loaded, folder / prompts.spec.source, config):
-        names.append(name)
+    reference, faults = None, []
+    for name, load in _readers(loaded, folder / prompts.spec.source, config).items():
         try:
-            theirs = [encode(text) for text in texts]
-        except Exception:  # a class that transformers guessed may be unable to encode at all
-            names.pop()
+            theirs = list(map(load(), texts))
+        except Exception:  # each library has errors of its own for a file that it cannot read
             continue
         if theirs == ours:
-            names, faults = [name], []
+            reference, faults = name, []
             break
+        reference = reference or name
         faults.append(_difference("the tokens of a text", name, texts, ours, theirs))
     expected = _chat(loaded)
     if expected is not None and not faults:
-        faults += _chat_faults(prompts, loaded, expected, ids=names == [type(loaded).__name__])
-    return TextCheck(names[0] if names else None, expected is not None, faults[:1])
+        faults += _chat_faults(prompts, loaded, expected, ids=reference == type(loaded).__name__)
+    return TextCheck(reference, expected is not None, faults[:1])
 
 
 def _auto_tokenizer(folder: Path) -> Any:
-    with contextlib.suppress(Exception):  # a class of the checkpoint's own, or a foreign format
+    # Loading fails for a class of the checkpoint's own, or a foreign format.
+    with contextlib.suppress(Exception), conversion.library_settings():
         return transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, local_files_only=True, mistral_format=False
         )
     return None
 
 
-def _readers(loaded: Any, vocabulary: Path, config: Config) -> Iterator[tuple[str, Encode]]:
-    """Where no class is named, transformers guesses one, so the file's own library may overrule."""
+def _readers(loaded: Any, vocabulary: Path, config: Config) -> dict[str, Callable[[], Encode]]:
+    """The engine must agree with one. The file's own library may overrule a guessed class."""
     path = vocabulary.with_name("tokenizer_config.json")
     settings = files.read_json(path, dict) if path.exists() else {}
-    if loaded is not None:
-        yield type(loaded).__name__, loaded.encode
-        if (settings.get("tokenizer_class") or "").removesuffix("Fast") == type(loaded).__name__:
-            return
+    named = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    is_known = bool(named and tokenization_auto.tokenizer_class_from_name(named))
+    readers: dict[str, Callable[[], Encode]] = {}
+    if loaded is not None and (is_known or not named):
+        readers[type(loaded).__name__] = lambda: loaded.encode
+    is_meta, is_qwen = config["model_type"] == "meta-llama", vocabulary.name == "qwen.tiktoken"
     if vocabulary.name == "tokenizer.json":
-        plain = transformers.PreTrainedTokenizerFast.from_pretrained(vocabulary.parent)
-        yield "tokenizers", plain.encode
-    elif vocabulary.suffix in (".model", ".tiktoken"):
-        is_meta = config["model_type"] == "meta-llama"
-        try:
-            yield (
-                "sentencepiece",
-                _sentencepiece(vocabulary, settings.get("add_bos_token", is_meta)),
-            )
-        except (RuntimeError, OSError):
-            yield "tiktoken", _tiktoken(vocabulary, is_qwen=vocabulary.suffix == ".tiktoken")
+        as_it_is = transformers.PreTrainedTokenizerFast.from_pretrained
+        readers["tokenizers"] = lambda: as_it_is(vocabulary.parent).encode
+    elif not is_known and (vocabulary.name == "tokenizer.model" or is_qwen):
+        adds_bos = settings.get("add_bos_token", is_meta)
+        readers["sentencepiece"] = partial(_sentencepiece, vocabulary, adds_bos)
+        readers["tiktoken"] = partial(_tiktoken, vocabulary, is_qwen)
+    return readers
 
 
 def _sentencepiece(path: Path, adds_bos: bool) -> Encode:

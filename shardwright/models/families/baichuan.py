@@ -52,9 +52,6 @@ class Baichuan(Family):
             "logits": Origin("lm_head", norm_head=config["norm_head"]),
         }
 
-    def equivalent(self, spec: ModelSpec, length: int) -> tuple[Family, Config]:
-        return llama.Llama(), llama.config_of(spec)
-
     def exported(self, config: Config, spec: ModelSpec) -> tuple[Family, Config]:
         if spec.rope is None:
             raise ShardwrightError(

@@ -32,7 +32,6 @@ class Bloom(Family):
     model_types = ("bloom",)
     keys = _Keys
     exported_prefix = "transformer."
-    reference_attention = "eager"
 
     def text_config(self, config: Config) -> Config:
         return with_aliases(

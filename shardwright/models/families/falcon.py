@@ -46,7 +46,6 @@ class Falcon(Family):
     model_types = ("falcon", "RefinedWeb", "RefinedWebModel")
     keys = _Keys
     exported_prefix = "transformer."
-    reference_attention = "sdpa"  # in transformers 5.17, eager attention adds ALiBi twice
 
     def text_config(self, config: Config) -> Config:
         config = with_aliases(config, hidden_size="n_embed")

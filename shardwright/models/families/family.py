@@ -54,8 +54,6 @@ class Family(ABC):
     """compressed-tensors has a form only for what transformers holds in an `nn.Linear`."""
     loads_separate_experts: ClassVar[bool] = True
     """transformers can load experts that are stored one by one, as quantized ones are."""
-    reference_attention: ClassVar[str | None] = None
-    """The implementation to ask for, if transformers' class has no attention interface."""
 
     @abstractmethod
     def spec(self, config: Config) -> ModelSpec: ...
@@ -87,10 +85,6 @@ class Family(ABC):
     def split_axis(self, config: Config, name: str, shape: tuple[int, ...]) -> int | None:
         """For files that each hold one rank: the axis that a tensor is cut along, if it is."""
         raise NotImplementedError
-
-    def equivalent(self, spec: ModelSpec, length: int) -> tuple["Family", Config] | None:
-        """If transformers has no class for this family: another that stands for it at a length."""
-        return None
 
     def exported(self, config: Config, spec: ModelSpec) -> tuple["Family", Config]:
         """The family and the config that an export is written in. It needs a class there."""

@@ -56,7 +56,6 @@ class GptOss(Family):
     model_types = ("gpt_oss",)
     keys = _Keys
     loads_separate_experts = False
-    reference_attention = "eager"
 
     def text_config(self, config: Config) -> Config:
         config = with_aliases(config, num_local_experts="num_experts")

@@ -130,9 +130,6 @@ class MetaLlama(Family):
         narrow_embedding = name == _EMBEDDING and shape[1] != config.get("dim")
         return 1 if narrow_embedding or name.endswith(("wo.weight", "w2.weight")) else 0
 
-    def equivalent(self, spec: ModelSpec, length: int) -> tuple[Family, Config]:
-        return llama.Llama(), llama.config_of(spec)
-
     def exported(self, config: Config, spec: ModelSpec) -> tuple[Family, Config]:
         return llama.Llama(), llama.config_of(spec)
 

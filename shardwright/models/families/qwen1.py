@@ -1,6 +1,5 @@
 """Qwen 1, which is published with code of its own. transformers has no class for it."""
 
-import math
 from dataclasses import dataclass, replace
 
 from shardwright.models.families import llama, qwen
@@ -85,16 +84,6 @@ class Qwen1(Family):
         changes = {"rotary_emb_base": theta, "rope_scaling": scaling}
         return config | {key: value for key, value in changes.items() if value is not None}
 
-    def equivalent(self, spec: ModelSpec, length: int) -> tuple[Family, Config]:
-        """For one length, Qwen's dynamic NTK is a plain rope with a larger base."""
-        rope = spec.rope
-        if rope and rope.rope_type == "stepped_ntk":
-            doublings = math.ceil(math.log2(length / rope.original_max_position_embeddings) + 1)
-            alpha = max(2**doublings - 1, 1)
-            theta = rope.rope_theta * alpha ** (rope.dim / (rope.dim - 2))
-            spec = replace(spec, rope=replace(rope, rope_type="default", rope_theta=theta))
-        return llama.Llama(), llama.config_of(spec)
-
     def exported(self, config: Config, spec: ModelSpec) -> tuple[Family, Config]:
         """Up to its trained length, Qwen 1 computes what Qwen 2 does."""
         attention, rope = spec.layers[0].attention, spec.rope
@@ -105,6 +94,8 @@ class Qwen1(Family):
                 "of transformers computes it, and an export holds no code. Build an engine."
             )
         length = rope.original_max_position_embeddings
-        _, as_llama = self.equivalent(replace(spec, context=length), length)
+        if rope.rope_type == "qwen_ntk":  # which is plain rope up to that length
+            rope = replace(rope, rope_type="default")
+        as_llama = llama.config_of(replace(spec, context=length, rope=rope))
         names = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
         return qwen.Qwen2(), as_llama | names | llama.token_ids(config)
