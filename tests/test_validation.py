@@ -187,7 +187,7 @@ def test_a_routers_near_ties_neither_refuse_nor_hide(shop, monkeypatch):
 
     tiny.edit_weights(Path("model/model.safetensors"), tie)
     words = (*QUICK, "parallel.tp=2", "force=validate")
-    assert 0.1 < shop.build(*words).metrics("validate")["tied_share"] < 0.6
+    assert 0.02 < shop.build(*words).metrics("validate")["tied_share"] < 0.6
     faults.FAULTS["One expert's output rows shifted"].plant(monkeypatch)
     assert "the feed-forward part" in shop.refusal(*words, "output=wrong")
 

@@ -117,8 +117,8 @@ class LayerCheck:
                 fused = [one for one in slices if one.tensor.fused == tensor.fused]
                 index = [one.tensor for one in fused].index(tensor)
                 start, own = sum(len(one.rows) for one in fused[:index]), fused[index].rows
-                traced = self._batch.read(self._number, taps.projection(tensor.fused), rank)
-                engine, where = traced[:, start : start + len(own)], columns[own.start : own.stop]
+                tap, where = taps.projection(tensor.fused), columns[own.start : own.stop]
+                engine = self._batch.read(self._number, tap, rank, slice(start, start + len(own)))
                 self._add(f"the projection {tensor.module}", rank, engine, computed[..., where])
                 forced[:, where] = engine
         rounded = self._rounding.stored(forced)

@@ -14,6 +14,7 @@ from shardwright.validation.probes import Probe, Row, Run
 
 PREFILL, DECODING = "prefill", "decoding"
 
+_ALL = slice(None)
 _ABSURD = 1e9
 _MOST_PADDING = 256
 _MILESTONES = (512, 1024, 2048, 4096)  # they only help to say where a fault begins
@@ -53,7 +54,9 @@ class TracedBatch:
             for token in run.sequence.tokens[: len(rows)]
         ]
         self.ids = self.padded(torch.tensor(ids, device=device))
-        self._file_rows = torch.tensor([row.index for rows in sequences for row in rows])
+        self._file_rows = torch.tensor(
+            [row.index for rows in sequences for row in rows], device=device
+        )
         own = [
             (end - len(run.rows) + n, run, row)
             for run, end in zip(runs, lengths.cumsum(0).tolist(), strict=True)
@@ -65,11 +68,11 @@ class TracedBatch:
         self.circumstances = [_circumstances(run, row, boundaries) for _, run, row in own]
         """Of each of those, as `rows` is."""
 
-    def read(self, layer: int, tap: str, tp_rank: int = 0) -> Tensor:
+    def read(self, layer: int, tap: str, tp_rank: int = 0, features: slice = _ALL) -> Tensor:
         """float32 [real tokens, features]"""
         data = np.fromfile(taps.tap_file(self.probe.folder, layer, tap, tp_rank), np.uint8)
-        rows = torch.from_numpy(data).view(self._dtype).view(self.probe.num_rows, -1)
-        values = rows[self._file_rows].to(self._device).float()
+        rows = torch.from_numpy(data).to(self._device).view(self._dtype)
+        values = rows.view(self.probe.num_rows, -1)[self._file_rows, features].float()
         # A value that is not finite must fail where it arose, and not upset what is computed next.
         return values.nan_to_num_(_ABSURD).clamp_(-_ABSURD, _ABSURD)
 
