@@ -56,7 +56,7 @@ def check_matrices(found: Sequence[View], stored: Mapping[str, View]) -> None:
     if not (quantized := [view.name for view in found if view.scales]):
         raise ShardwrightError(
             "config.json has a `quantization_config`, but no matrix is stored with scales. "
-            "Remove the key if the weights are floats."
+            "If the weights are floats, remove that key and any hf_quant_config.json."
         )
     # AutoGPTQ gives every matrix a bias, of zeros where the model has none.
     biases = {name.removesuffix("weight") + "bias" for name in quantized}
