@@ -52,6 +52,7 @@ def _manifest(
         format=2,
         source=model.source,
         revision=model.revision,
+        adapter=model.adapter,
         spec=model.spec,
         scheme=scheme,
         tokenizer=model.tokenizer,

@@ -56,14 +56,8 @@ def run(context: Context, adapter: str | None = None, **corrections: Any) -> dic
     if converted.tokenizer:
         converted.tokenizer.save(context.output / TOKENIZER)
     spec = checkpoint.spec
-    model = Model(
-        source.name,
-        source.revision,
-        spec,
-        converted.spec,
-        checkpoint.scheme,
-        adapter_files is not None,
-    )
+    merged = f"{adapter_files.name}@{adapter_files.revision}" if adapter_files else None
+    model = Model(source.name, source.revision, spec, converted.spec, checkpoint.scheme, merged)
     write_json(context.output / MODEL, model)
     saved_views.save(checkpoint, context.output)
     write_json(context.output / SOURCE, source)  # validate reads the source for itself

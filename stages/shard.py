@@ -18,7 +18,7 @@ def survey(inputs: artifacts.Inputs, memory: int, tp: int, pp: int) -> Survey:
         artifacts.scheme(inputs),
         tp * pp,
         memory,
-        merges=model.has_adapter,
+        merges=model.adapter is not None,
         dequantizes=bool(model.scheme),
     )
     return Survey(ranks=tp * pp, rank_bytes=need.process_bytes, most_at_once=need.processes)

@@ -13,6 +13,7 @@ from test_hub import hub  # noqa: F401
 from test_quantized_sources import VALIDATE, save_gptq
 
 from shardwright import Engine
+from shardwright.engines.folder import read_manifest
 from shardwright.planning import host
 
 MODEL, ADAPTER = Path("model"), Path("adapter")
@@ -129,6 +130,7 @@ def test_adapters_share_the_download_and_a_changed_one_is_merged_anew(shop):
     plain = weights_of(shop.build().engine)
     first = shop.build(MERGE)
     assert statuses(first)["download"] == "cached"
+    assert read_manifest(first.engine).adapter.startswith(f"{ADAPTER.absolute()}@")
     before = weights_of(first.engine)
     tiny.edit_json(CONFIG, lora_alpha=5)
     assert weights_of(shop.build(MERGE).engine) not in (plain, before)

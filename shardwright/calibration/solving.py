@@ -16,8 +16,9 @@ DAMPINGS = (0.01, 0.1, 1.0)  # of the Hessian's mean diagonal
 _SEARCHED_STEPS = (7.0, 7.3, 7.6, 7.9, 8.2, 8.5, 8.8, 9.2, 9.7)  # steps from zero to a group's peak
 # FP4 is solved in steps of one half, which makes its values the integers 0 to 4, 6, 8 and 12.
 # Its peak is tried near both of the last two, as e4m3 has eight scales to an octave.
-_FP4_STEPS = {"e4m3": (7.6, 8.3, 9.0, 9.8, 10.7, 11.4, 12.1, 12.9, 14.0), "e8m0": (7.0, 14.0)}
-_FP4_STEPS_TO_PEAK = {"e4m3": 12.0, "e8m0": 10.0}
+_FP4_STEPS = {"e4m3": (7.6, 8.3, 9.0, 9.8, 10.7, 11.4, 12.1, 12.9, 14.0), "e8m0": (6.0, 12.0)}
+_FP4_STEPS_TO_PEAK = {"e4m3": 12.0, "e8m0": 9.3}
+_MANTISSA_BITS = {"e4m3": 3, "e8m0": 0}
 _BLOCK = 64
 _SEARCHED_VALUES = {"cpu": 1 << 17, "cuda": 1 << 24}  # at a time
 
@@ -165,11 +166,10 @@ class Quantizer:
 
     def _storable(self, scales: Tensor) -> Tensor:
         least = smallest_scale(self._dtype)
-        if self._dtype == "e8m0":
-            return scales.clamp(min=least).log2_().round_().exp2_()
-        if self._dtype == "e4m3":  # with any exponent, until `_within_range`
-            mantissas, exponents = scales.clamp(min=least).frexp()
-            return mantissas.mul_(16).round_().div_(16).ldexp_(exponents)
+        if self._format.element == "fp4":  # with any exponent, until `_within_range`
+            last_bit = 1 << (23 - _MANTISSA_BITS[self._dtype])
+            bits = scales.clamp(min=least).view(torch.int32) + last_bit // 2
+            return bits.bitwise_and_(-last_bit).view(torch.float32)
         return scales.abs().clamp(min=least).copysign(scales).to(getattr(torch, self._dtype))
 
     def _within_range(self, scales: Tensor) -> Tensor:

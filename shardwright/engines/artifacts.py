@@ -31,7 +31,8 @@ class Model:
     tokenizer: TokenizerSpec
     scheme: Scheme | None
     """For a source that is already quantized."""
-    has_adapter: bool = False
+    adapter: str | None = None
+    """As in the manifest."""
 
 
 def model(inputs: Inputs) -> Model:

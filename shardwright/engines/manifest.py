@@ -81,6 +81,8 @@ class Manifest(Blueprint):
     source: str
     revision: str
     tokenizer: TokenizerSpec
+    adapter: str | None = None
+    """NAME@REVISION of the adapter that is merged into the weights."""
     validation: dict[str, Any] | None = None
     """The metrics of the validate stage. None if the engine was published without it."""
     files: dict[str, FileRecord] = field(default_factory=dict)
