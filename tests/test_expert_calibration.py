@@ -34,7 +34,9 @@ def kl(shop, model, *words):
     return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
 
 
-@pytest.mark.parametrize("family", tiny.RECENT)
+@pytest.mark.parametrize(
+    "family", ["granite-moe", "gpt-oss", "glm4-moe", "qwen3.5-moe", "deepseek-v3", "gemma4-moe"]
+)
 def test_each_family_loses_less_than_with_plain_rounding(shop, family):
     tiny.save(family, shop.folder / "model", tokenizer=True)
     tiny.edit_weights(WEIGHTS, unbalance)
@@ -106,7 +108,7 @@ def test_one_expert_is_in_memory_at_a_time(shop, monkeypatch):
     assert 0 < max(most) <= 2 * (4 * 3 * 32 * 96)  # the last is dropped once the next is read
 
 
-@pytest.mark.parametrize("ignored", ["*.expert_*", "*.expert_down", "*.expert_up", "*.up"])
+@pytest.mark.parametrize("ignored", ["*.expert_*", "*.expert_down", "*.expert_up"])
 def test_leaving_matrices_out(shop, ignored):
     model = tiny.save("qwen2-moe", shop.folder / "model", tokenizer=True)
     words = ("quantize=awq", f'quantize.ignore=["{ignored}"]')

@@ -44,7 +44,9 @@ def test_fused_and_tied_families(shop, family):
     check_export(shop, "quantize=int8", "quantize.group_size=16", "quantize.head=true")
 
 
-@pytest.mark.parametrize("family", tiny.RECENT)
+@pytest.mark.parametrize(
+    "family", ["mixtral", "granite-moe", "gpt-oss", "qwen3-next", "deepseek-v3", "gemma4-moe"]
+)
 def test_experts_and_other_mixers(shop, family):
     tiny.save(family, shop.folder / "model", tokenizer=True)
     check_export(shop)
