@@ -77,11 +77,13 @@ def serve_command(engine, *flags):
 
 
 @contextlib.contextmanager
-def serving(engine, *flags, key=None):
+def serving(engine, *flags, key=None, log=subprocess.DEVNULL):
     environment = {name: value for name, value in os.environ.items() if "API_KEY" not in name}
     environment |= {"OMP_NUM_THREADS": "1"} | ({"SHARDWRIGHT_API_KEY": key} if key else {})
     command = serve_command(engine, "--port", "0", *flags)
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, env=environment, stdout=log, stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield Server(process, key)
         finally:
@@ -152,6 +154,10 @@ def check_completions(client, expected):
     assert stopped.text == "The river é" + expected.text.partition(stop)[0]
     assert stopped.finish_reason == "stop"
 
+    regex = {"structured_outputs": {"regex": "[0-9]{3}-[ab]{2}"}}
+    for choice in create(model="any", prompt="The river", n=3, extra_body=regex).choices:
+        assert re.fullmatch(r"\d{3}-[ab]{2}", choice.text)
+
     def sample():
         answer = create(model="any", prompt=["One", "Two"], n=2, seed=5, max_tokens=8)
         assert [choice.index for choice in answer.choices] == [0, 1, 2, 3]
@@ -199,8 +205,11 @@ def check_bad_requests(server):
         ({"prompt": "a", "max_token": 1}, "Did you mean 'max_tokens'?"),
         ({"prompt": "a", "max_tokens": 0}, "max_tokens must be at least 1"),
         ({"prompt": "a", "temperature": "hot"}, "temperature"),
-        ({"prompt": "a", "logit_bias": {"1": 5}}, "does not support logit_bias"),
-        ({"prompt": "a", "logprobs": 5}, "0 or 1"),
+        ({"prompt": "a", "best_of": 2}, "does not support best_of"),
+        ({"prompt": "a", "logit_bias": {"1": 500}}, "from -100 to 100"),
+        ({"prompt": "a", "logit_bias": {"99999": 5}}, "outside the vocabulary"),
+        ({"prompt": "a", "logprobs": 21}, "<= 20"),
+        ({"prompt": "a", "grammar": "start: /a/"}, "Unknown field"),
         ({"prompt": "a", "n": 10**9}, "1024 at most"),
         ({"prompt": "a", "stop": "b" * 257}, "256 characters"),
         ({"messages": []}, "messages"),

@@ -10,7 +10,7 @@ from shardwright.cli import load_flags
 from shardwright.serving.access import KEY_VARIABLE
 from shardwright.system.errors import ShardwrightError
 
-_EXTRA = ("fastapi", "httptools", "uvicorn", "uvloop")
+_EXTRA = ("fastapi", "httptools", "prometheus_client", "uvicorn", "uvloop")
 
 
 def main(arguments: list[str]) -> int:
@@ -20,6 +20,8 @@ def main(arguments: list[str]) -> int:
         parser.error("--port is from 0 to 65535")
     if options.max_queue < 0:
         parser.error("--max-queue is 0 or more")
+    if not options.stall_timeout > 0:
+        parser.error("--stall-timeout is more than 0")
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise ShardwrightError(
             f"serve needs {', '.join(missing)}. In Shardwright's clone: pip install '.[serve]'"
@@ -33,6 +35,7 @@ def main(arguments: list[str]) -> int:
         port=options.port,
         model_name=options.model_name,
         max_queue=options.max_queue,
+        stall_seconds=options.stall_timeout,
         key=_key(),
     )
     with contextlib.suppress(KeyboardInterrupt):
@@ -50,7 +53,7 @@ def _key() -> str | None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "shardwright serve",
-        description="Serve OpenAI's completions, chat and models endpoints.",
+        description="Serve OpenAI's completions, chat, responses and models endpoints.",
         epilog=f"With {KEY_VARIABLE} set, clients must send that key.",
     )
     parser.add_argument("engine", type=Path, help="the engine's folder")
@@ -65,6 +68,13 @@ def _parser() -> argparse.ArgumentParser:
         default=1024,
         metavar="N",
         help="requests that may wait for a place in the batch; default: %(default)s",
+    )
+    parser.add_argument(
+        "--stall-timeout",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="/health fails once a step has taken this long; default: %(default)s",
     )
     load_flags.add_to(parser)
     return parser

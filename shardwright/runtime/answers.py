@@ -10,6 +10,11 @@ from shardwright.runtime.sequence import Sequence, TokenOptions
 from shardwright.tokenization.detokenizer import Detokenizer
 from shardwright.tokenization.stop_strings import StopStrings
 
+NOT_FINITE = (
+    "The model's logits are not finite. If it was built with model.dtype=float16, build it in its "
+    "own dtype."
+)
+
 
 class Answer:
     """Its text grows with each token if it is streamed or has stop strings, and else at the end."""
@@ -45,10 +50,7 @@ class Answer:
     def add(self, token: int, logprob: float) -> None:
         completion = self.completion
         if not math.isfinite(logprob):
-            self.fail(
-                "The model's logits are not finite. If it was built with model.dtype=float16, "
-                "build it in its own dtype."
-            )
+            self.fail(NOT_FINITE)
             return
         completion.token_ids.append(token)
         completion.logprobs.append(logprob)

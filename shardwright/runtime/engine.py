@@ -10,6 +10,7 @@ from typing import Any, Self, cast, overload
 
 from shardwright.formats.floats import Array
 from shardwright.runtime.answers import Answer
+from shardwright.runtime.chat import Chat, Reply, split_fields
 from shardwright.runtime.constraints import Constraint, Constraints
 from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.prompts import Prompts
@@ -132,14 +133,31 @@ class Engine:
         finally:
             self.cancel(answer)
 
+    def chat(self, messages: Iterable[Message], **settings: Any) -> Reply:
+        """The assistant's next turn. `settings` are fields of Chat, such as `tools`, or of Request.
+
+        Its reasoning and tool calls come apart from the content, which `response_format` binds.
+        """
+        own, sampling = split_fields(settings)
+        request, format = Chat(list(messages), **own).prepare(Request([], **sampling), self.prompts)
+        completion = self.generate(request)
+        return Reply.of(format.parser().feed(completion.text, final=True), completion)
+
     def chat_prompt(
-        self, messages: Iterable[Message], chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Iterable[Message],
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **settings: Any,
     ) -> list[int]:
         """The tokens that ask for the assistant's next turn, by the model's chat template.
 
-        `chat_template_kwargs` are the template's variables, such as `enable_thinking`.
+        `chat_template_kwargs` are the template's variables, such as `enable_thinking`. `settings`
+        are other fields of Chat, such as `tools` and `reasoning_effort`.
         """
-        return self.prompts.chat(messages, chat_template_kwargs)
+        variables = dict(chat_template_kwargs or {})
+        chat = Chat(list(messages), chat_template_kwargs=variables, **settings)
+        text, _ = chat.render(self.prompts)
+        return self.prompts.encode(text, add_special_tokens=False)
 
     def submit(self, request: Request, streamed: bool = False) -> Answer:
         """Queue a request. Calls to `step` then fill in the answer."""
@@ -194,8 +212,8 @@ class Engine:
         return self._replicas.free_pages
 
     @property
-    def stats(self) -> list[SchedulerStats]:
-        """For each replica."""
+    def stats(self) -> SchedulerStats:
+        """Summed over the replicas."""
         return self._replicas.stats
 
     @property

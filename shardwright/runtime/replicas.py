@@ -170,8 +170,9 @@ class Replicas:
         return sum(scheduler.cache.free_pages for scheduler in self._schedulers)
 
     @property
-    def stats(self) -> list[SchedulerStats]:
-        return [scheduler.stats for scheduler in self._schedulers]
+    def stats(self) -> SchedulerStats:
+        each = (vars(scheduler.stats).values() for scheduler in self._schedulers)
+        return SchedulerStats(*map(sum, zip(*each, strict=True)))
 
     @property
     def caveat(self) -> str | None:

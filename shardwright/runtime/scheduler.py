@@ -30,7 +30,7 @@ class ScheduledStep:
     """Those of `sampled` whose token masks the ranks are still to be sent."""
 
 
-@dataclass(slots=True)
+@dataclass
 class SchedulerStats:
     running: int = 0
     waiting: int = 0

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+CLIENT_LEFT = 499
+"""nginx's status for a request that nobody waits for any more."""
+
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 

@@ -1,44 +1,56 @@
 """Reading the body of a completion or chat request, as OpenAI defines them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
 
-from shardwright.runtime import json_requests
+from shardwright.runtime import chat, json_requests
+from shardwright.runtime.chat import Chat
 from shardwright.runtime.prompts import Prompts
 from shardwright.runtime.request import FIELDS, Request
 from shardwright.system import files
 from shardwright.system.errors import ShardwrightError, suggestion
+from shardwright.tokenization.reply_parser import ReplyFormat
+
+Json = dict[str, Any]
 
 _MOST_CHOICES = 1024
 _LONGEST_STOP = 256
-_SAMPLING = FIELDS - {"prompt"}
+SAMPLING = FIELDS - {"prompt", "prompt_logprobs"}
 # These say nothing about the answer.
 _IGNORED = {
+    "max_tool_calls",
     "metadata",
     "model",
     "parallel_tool_calls",
+    "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
+    "storage_routing",
     "store",
     "user",
 }
 # Clients send these unasked, so each is taken at the values that leave it off.
 _UNSUPPORTED: dict[str, list[object]] = {
+    "audio": [],
+    "background": [False],
     "best_of": [1],
+    "context_management": [[]],
     "function_call": ["none"],
     "functions": [[]],
-    "logit_bias": [{}],
     "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
+    "moderation": [],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
-    "top_logprobs": [0],
+    "verbosity": ["medium"],
+    "web_search_options": [],
 }
 
 
@@ -46,21 +58,40 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
+class _StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's way to give a `response_format`."""
+
+    json: Json | str | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+
+    def formats(self) -> Iterator[Json]:
+        if isinstance(schema := self.json, str):
+            schema = files.parse_json(schema, dict, "structured_outputs.json")
+        if schema is not None:
+            yield {"type": "json_schema", "json_schema": {"schema": schema}}
+        if self.json_object:
+            yield {"type": "json_object"}
+        for kind in ("regex", "choice"):
+            if (value := getattr(self, kind)) is not None:
+                yield {"type": kind, kind: value}
+
+
 class _Body(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1)] = 1
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    structured_outputs: _StructuredOutputs | None = None
 
 
 class _CompletionBody(_Body):
     prompt: str | list[int | str | list[int]]
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
 
 
 class _ChatBody(_Body):
-    messages: list[dict[str, Any]]
-    chat_template_kwargs: dict[str, Any] | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
 
@@ -68,56 +99,98 @@ class _ChatBody(_Body):
 Body = TypeVar("Body", bound=_Body)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Question:
     requests: list[Request]
     """One for each choice, checked, with token ids for a prompt."""
-    prompt_tokens: int
+    n: int
+    """The choices for each prompt, which stand together."""
     stream: bool
     stream_usage: bool
     logprobs: bool
-    echoes: list[str]
-    """What each choice's text begins with."""
+    echoes: list[str] | None = None
+    """For each prompt, the text that its choices begin with."""
+    scores_only: bool = False
+    """`max_tokens` is 0. The engine still draws one token, which is dropped."""
+    reply_format: ReplyFormat | None = None
+    """Of a chat."""
+    repeated: Json = field(default_factory=dict)
+    """Fields of the body that the answer must repeat."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(request.prompt) for request in self.requests[:: self.n])
 
 
 def read_completion(data: bytes, prompts: Prompts) -> Question:
-    body, sampling = _parse(data, _CompletionBody)
-    if body.logprobs not in (None, 0, 1) or (body.echo and body.logprobs is not None):
-        raise ShardwrightError(
-            "Only generated tokens have log-probabilities: set logprobs to 0 or 1, without echo."
-        )
-    given = _each_prompt(body.prompt)
-    if len(given) * body.n > _MOST_CHOICES:
+    given = read_fields(data, {*_CompletionBody.__struct_fields__, *SAMPLING})
+    scores_only = given.get("max_tokens") == 0 and given.get("echo") is True
+    body, sampling = _parse(given | {"max_tokens": 1} if scores_only else given, _CompletionBody)
+    each = _each_prompt(body.prompt)
+    if len(each) * body.n > _MOST_CHOICES:
         raise ShardwrightError(f"n times the number of prompts may be {_MOST_CHOICES} at most.")
-    echoes = [_text(prompt, prompts) if body.echo else "" for prompt in given]
-    requests = [replace(sampling, prompt=prompt) for prompt in given]
-    return _question(body, requests, echoes, body.logprobs is not None, prompts)
+    logprobs = body.logprobs is not None
+    sampling = replace(
+        sampling,
+        top_logprobs=(body.logprobs or sampling.top_logprobs) if logprobs else 0,
+        prompt_logprobs=body.echo and logprobs,
+    )
+    # Admitted once with no prompt to speak of, so that all prompts share one grammar.
+    if sampling.response_format:
+        grammar = prompts.admit(replace(sampling, prompt=[0])).grammar
+        sampling = replace(sampling, response_format=None, grammar=grammar)
+    requests = [prompts.admit(replace(sampling, prompt=prompt)) for prompt in each]
+    return replace(
+        _question(body, requests, logprobs),
+        echoes=[_text(prompt, prompts) for prompt in each] if body.echo else None,
+        scores_only=scores_only,
+    )
 
 
 def read_chat(data: bytes, prompts: Prompts) -> Question:
-    body, request = _parse(data, _ChatBody)
+    known = {*_ChatBody.__struct_fields__, *SAMPLING, *chat.FIELDS}
+    return chat_question(read_fields(data, known), prompts)
+
+
+def chat_question(given: Json, prompts: Prompts) -> Question:
+    body, request = _parse(given, _ChatBody)
     if body.n > _MOST_CHOICES:
         raise ShardwrightError(f"n may be {_MOST_CHOICES} at most.")
+    if request.top_logprobs and not body.logprobs:
+        raise ShardwrightError("top_logprobs needs logprobs to be true.")
     if body.max_completion_tokens is not None:
         request = replace(request, max_tokens=body.max_completion_tokens)
-    request = request.with_defaults(max_tokens=prompts.spec.sampling.max_tokens or prompts.longest)
-    tokens = prompts.chat(json_requests.messages(body.messages), body.chat_template_kwargs)
-    return _question(body, [replace(request, prompt=tokens)], [""], body.logprobs, prompts)
+    request, format = read_messages(given).prepare(request, prompts)
+    return replace(_question(body, [prompts.admit(request)], body.logprobs), reply_format=format)
 
 
-def _parse(data: bytes, kind: type[Body]) -> tuple[Body, Request]:
-    """The endpoint's own fields, and a request that lacks only its prompt."""
+def read_messages(given: Json) -> Chat:
+    asked = json_requests.convert(given, Chat)
+    return replace(asked, messages=json_requests.messages(asked.messages))
+
+
+def read_fields(data: bytes, known: Collection[str]) -> Json:
+    """The body's fields that are `known`. Any other must be one that changes no answer."""
     given = json_requests.given_fields(files.parse_json(data, dict, "The request's JSON"))
-    known = {*kind.__struct_fields__, *_SAMPLING, *_IGNORED}
-    for name in sorted(given.keys() - known):
+    for name in sorted(given.keys() - known - _IGNORED):
         if name not in _UNSUPPORTED:
-            raise ShardwrightError(f"Unknown field '{name[:80]}'. {suggestion(name[:80], known)}")
+            hint = suggestion(name[:80], {*known, *_IGNORED})
+            raise ShardwrightError(f"Unknown field '{name[:80]}'. {hint}")
         if given[name] not in _UNSUPPORTED[name]:
-            raise ShardwrightError(f"This server does not support {name}. Leave it out.")
+            raise ShardwrightError(f"This endpoint does not support {name}. Leave it out.")
+    return {name: value for name, value in given.items() if name in known}
+
+
+def _parse(given: Json, kind: type[Body]) -> tuple[Body, Request]:
+    """The endpoint's own fields, and a request that lacks only its prompt."""
     request = json_requests.convert(given | {"prompt": []}, Request)
     body = json_requests.convert(given, kind)
     if any(len(stop) > _LONGEST_STOP for stop in request.stops):
         raise ShardwrightError(f"A stop string may have {_LONGEST_STOP} characters at most.")
+    for format in body.structured_outputs.formats() if body.structured_outputs else ():
+        if request.response_format not in (None, {"type": "text"}):
+            raise ShardwrightError("Give one format, in response_format or structured_outputs.")
+        request = replace(request, response_format=format)
     return body, request
 
 
@@ -133,20 +206,16 @@ def _each_prompt(prompt: str | list[int | str | list[int]]) -> list[str | list[i
 def _text(prompt: str | list[int], prompts: Prompts) -> str:
     if isinstance(prompt, str):
         return prompt
-    return prompts.tokenizer.decode(prompts.tokens(prompt, room=1)) if prompts.tokenizer else ""
+    return prompts.tokenizer.decode(prompt) if prompts.tokenizer else ""
 
 
-def _question(
-    body: _Body, requests: list[Request], echoes: list[str], logprobs: bool, prompts: Prompts
-) -> Question:
-    admitted = [prompts.admit(request) for request in requests]
+def _question(body: _Body, admitted: list[Request], logprobs: bool) -> Question:
     return Question(
-        [choice for request in admitted for choice in _choices(request, body.n)],
-        sum(len(request.prompt) for request in admitted),
-        body.stream,
-        bool(body.stream_options.include_usage),
-        logprobs,
-        [echo for echo in echoes for _ in range(body.n)],
+        requests=[choice for request in admitted for choice in _choices(request, body.n)],
+        n=body.n,
+        stream=body.stream,
+        stream_usage=bool(body.stream_options.include_usage),
+        logprobs=logprobs,
     )
 
 

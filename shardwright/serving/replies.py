@@ -1,132 +1,176 @@
-"""Writing answers as OpenAI does: whole, or as server-sent events."""
+"""Writing completions and chats as OpenAI does: whole, or as server-sent events."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator
-from itertools import accumulate
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import msgspec
 
+from shardwright.runtime import chat
 from shardwright.runtime.request import Completion
+from shardwright.serving import logprobs
 from shardwright.serving.engine_client import Call
 from shardwright.serving.errors import ApiError
-from shardwright.serving.protocol import Question
+from shardwright.serving.protocol import Json, Question
+from shardwright.tokenization.reply_parser import ReplyParser
 from shardwright.tokenization.tokenizer import Tokenizer
-
-Json = dict[str, Any]
+from shardwright.tokenization.tools import ToolCall
 
 
 class Reply(ABC):
     id_prefix: ClassVar[str]
+
+    def __init__(self, question: Question, model: str, tokenizer: Tokenizer | None) -> None:
+        self.id = new_id(self.id_prefix)
+        self.question = question
+        self.generated = 0
+        self.finish_reasons = Counter[str]()
+        self.error: ApiError | None = None
+        """What ended a stream, whose status was sent before."""
+        self._model, self._tokenizer, self._created = model, tokenizer, int(time.time())
+
+    @abstractmethod
+    async def whole(self, call: Call) -> bytes: ...
+
+    @abstractmethod
+    def events(self, call: Call) -> AsyncIterator[bytes]: ...
+
+    def _count(self, piece: Completion) -> None:
+        self.generated += len(piece.token_ids)
+        if piece.finish_reason:
+            self.finish_reasons[piece.finish_reason] += 1
+
+
+class _Choices(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, question: Question, model: str, tokenizer: Tokenizer | None) -> None:
-        self._question, self._tokenizer, self._generated = question, tokenizer, 0
-        self._begun: set[int] = set()
-        self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if question.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": model,
-        }
-
     async def whole(self, call: Call) -> bytes:
-        answers = {index: answer async for index, answer in call.pieces()}
-        choices = [self._choice(index, answers[index]) for index in sorted(answers)]
-        return msgspec.json.encode(self._head | {"choices": choices, "usage": self._usage()})
+        choices = {}
+        async for index, answer in call.pieces():
+            choices[index] = msgspec.Raw(msgspec.json.encode(self._choice(index, answer)))
+            await asyncio.sleep(0)  # one with log-probabilities takes a while
+        body = {
+            "choices": [choices[index] for index in sorted(choices)],
+            "usage": self._usage(call),
+        }
+        return msgspec.json.encode(self._head(self.whole_object) | body)
 
     async def events(self, call: Call) -> AsyncIterator[bytes]:
+        head = self._head(self.chunk_object)
         try:
             async for index, piece in call.pieces():
-                yield _event(self._head | {"choices": [self._choice(index, piece)]})
+                yield event(head | {"choices": [self._choice(index, piece)]})
         except ApiError as error:
-            yield _event(error.body)
+            self.error = error
+            yield event(error.body)
             return
-        if self._question.stream_usage:
-            yield _event(self._head | {"choices": [], "usage": self._usage()})
+        if self.question.stream_usage:
+            yield event(head | {"choices": [], "usage": self._usage(call)})
         yield b"data: [DONE]\n\n"
 
     @abstractmethod
-    def _content(self, index: int, text: str, first: bool) -> Json: ...
+    def _content(self, index: int, piece: Completion) -> Json:
+        """A choice's keys that depend on the endpoint."""
 
-    @abstractmethod
-    def _logprobs(self, index: int, tokens: list[str], logprobs: list[float]) -> Json: ...
+    def _head(self, kind: str) -> Json:
+        return {"id": self.id, "object": kind, "created": self._created, "model": self._model}
 
     def _choice(self, index: int, piece: Completion) -> Json:
-        first, logprobs = index not in self._begun, None
-        self._begun.add(index)
-        self._generated += len(piece.token_ids)
-        if self._question.logprobs:
-            logprobs = self._logprobs(
-                index, list(map(self._spell, piece.token_ids)), piece.logprobs
-            )
+        if self.question.scores_only:
+            piece.text, piece.token_ids, piece.logprobs = "", [], []
+            piece.finish_reason = "length"
+        self._count(piece)
         return {
             "index": index,
-            **self._content(index, piece.text, first),
             "token_ids": piece.token_ids,
-            "logprobs": logprobs,
+            "logprobs": None,
             "finish_reason": piece.finish_reason,
+            **self._content(index, piece),
         }
 
-    def _spell(self, token: int) -> str:
-        """As it reads after another token: alone, it could lose its leading space."""
-        if self._tokenizer is None:
-            return ""
-        return self._tokenizer.decode([token, token])[len(self._tokenizer.decode([token])) :]
-
-    def _usage(self) -> Json:
-        prompt = self._question.prompt_tokens
+    def _usage(self, call: Call) -> Json:
+        prompt = self.question.prompt_tokens
         return {
             "prompt_tokens": prompt,
-            "completion_tokens": self._generated,
-            "total_tokens": prompt + self._generated,
+            "completion_tokens": self.generated,
+            "total_tokens": prompt + self.generated,
+            "prompt_tokens_details": {"cached_tokens": sum(call.cached_tokens[:: self.question.n])},
         }
 
 
-class CompletionReply(Reply):
-    id_prefix = "cmpl"
+class CompletionReply(_Choices):
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, question: Question, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(question, model, tokenizer)
-        self._offsets = [0] * len(question.requests)
+        self._offsets: dict[int, int] = {}  # of the choices that have begun
 
-    def _content(self, index: int, text: str, first: bool) -> Json:
-        return {"text": self._question.echoes[index] + text if first else text}
+    def _content(self, index: int, piece: Completion) -> Json:
+        question, echo = self.question, ""
+        if index not in self._offsets:
+            echo = question.echoes[index // question.n] if question.echoes else ""
+            self._offsets[index] = len(echo)
+        if not question.logprobs:
+            return {"text": echo + piece.text}
+        request = question.requests[index]
+        scores = logprobs.CompletionLogprobs(self._tokenizer, bool(request.top_logprobs))
+        if piece.prompt_logprobs is not None:  # nothing comes before the first token to predict it
+            tops = [{}, *(piece.prompt_top_logprobs or ())]
+            scores.add(cast(list[int], request.prompt), [None, *piece.prompt_logprobs], tops, 0)
+        self._offsets[index] = scores.add(
+            piece.token_ids, piece.logprobs, piece.top_logprobs, self._offsets[index]
+        )
+        return {"text": echo + piece.text, "logprobs": scores.columns}
 
-    def _logprobs(self, index: int, tokens: list[str], logprobs: list[float]) -> Json:
-        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets[index])
-        return {
-            "tokens": tokens,
-            "token_logprobs": logprobs,
-            "text_offset": offsets,
-            "top_logprobs": None,
-        }
 
-
-class ChatReply(Reply):
-    id_prefix = "chatcmpl"
+class ChatReply(_Choices):
+    id_prefix = "chatcmpl-"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def _content(self, index: int, text: str, first: bool) -> Json:
-        message = {"role": "assistant", "content": text} if first else {"content": text}
-        return {"delta" if self._question.stream else "message": message}
+    def __init__(self, question: Question, model: str, tokenizer: Tokenizer | None) -> None:
+        super().__init__(question, model, tokenizer)
+        self._parsers: dict[int, ReplyParser] = {}
 
-    def _logprobs(self, index: int, tokens: list[str], logprobs: list[float]) -> Json:
-        entries = [
-            {
-                "token": token,
-                "logprob": logprob,
-                "bytes": None if "\ufffd" in token else list(token.encode()),
-                "top_logprobs": [],
-            }
-            for token, logprob in zip(tokens, logprobs, strict=True)
-        ]
-        return {"content": entries}
+    def _content(self, index: int, piece: Completion) -> Json:
+        question = self.question
+        message: Json = {}
+        if index not in self._parsers:
+            assert question.reply_format
+            self._parsers[index] = question.reply_format.parser()
+            message["role"] = "assistant"
+        parser = self._parsers[index]
+        earlier_calls = parser.num_calls
+        reply = chat.Reply.of(parser.feed(piece.text, final=piece.finish_reason is not None))
+        message["content"] = reply.content
+        if reply.reasoning:  # clients know one name or the other
+            message["reasoning"] = message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["content"] = reply.content or None
+            message["tool_calls"] = [
+                _tool_call(call) | ({"index": number} if question.stream else {})
+                for number, call in enumerate(reply.tool_calls, earlier_calls)
+            ]
+        content: Json = {"delta" if question.stream else "message": message}
+        if piece.finish_reason == "stop" and parser.num_calls:
+            content["finish_reason"] = "tool_calls"
+        if question.logprobs:
+            content["logprobs"] = {"content": logprobs.for_chat(piece, self._tokenizer)}
+        return content
 
 
-def _event(value: object) -> bytes:
+def _tool_call(call: ToolCall) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": vars(call)}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def event(value: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(value)

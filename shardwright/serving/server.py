@@ -15,6 +15,7 @@ import uvicorn
 import uvloop
 
 from shardwright.engines.folder import read_manifest
+from shardwright.runtime.chat import Chat
 from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.prompts import Prompts
 from shardwright.serving.access import KEY_VARIABLE, Access
@@ -22,6 +23,7 @@ from shardwright.serving.app import Api
 from shardwright.serving.engine_client import EngineClient
 from shardwright.serving.messages import Load
 from shardwright.serving.process import EngineProcess, engine_process
+from shardwright.serving.request_log import RequestLog
 from shardwright.system.errors import ShardwrightError
 
 _GRACE_SECONDS = 10
@@ -36,6 +38,7 @@ class Settings:
     port: int
     model_name: str | None
     max_queue: int
+    stall_seconds: float
     key: str | None = field(repr=False)
 
 
@@ -50,7 +53,7 @@ def serve(settings: Settings) -> None:
     ):
         prompts = Prompts.of(settings.engine, manifest)
         with contextlib.suppress(ShardwrightError):
-            prompts.chat([{"role": "user", "content": ""}])  # its first use takes seconds
+            Chat([{"role": "user", "content": ""}]).render(prompts)  # its first use takes seconds
         uvloop.run(_serve(settings, listener, process, prompts))
 
 
@@ -73,23 +76,18 @@ def _bind(host: str, port: int) -> socket.socket:
 async def _serve(
     settings: Settings, listener: socket.socket, process: EngineProcess, prompts: Prompts
 ) -> None:
-    engine = await EngineClient.connect(process, settings.max_queue)
+    engine = await EngineClient.connect(process, settings.max_queue, settings.model_name)
     if engine.ready.caveat:
         print(engine.ready.caveat, file=sys.stderr)
     access = Access(settings.key, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
     if not (access.key or access.loopback):
         print(f"warning: anyone who can reach it may use it. Set {KEY_VARIABLE}.", file=sys.stderr)
-    model = settings.model_name or _name(engine.ready.source)
-    server = _Server(Api(engine, prompts.within(engine.ready.max_seq_len), model, access))
+    prompts, log = prompts.within(engine.ready.max_seq_len), RequestLog()
+    server = _Server(Api(engine, prompts, access, log, settings.stall_seconds))
     delivery = asyncio.create_task(engine.deliver())
     delivery.add_done_callback(lambda _: setattr(server, "should_exit", True))
     await server.serve([listener])
     raise ShardwrightError(await delivery)
-
-
-def _name(source: str) -> str:
-    """A Hub id, or a folder's name. Clients have no use for its path."""
-    return Path(source).name if source.startswith("/") else source
 
 
 def _is_worth_logging(entry: logging.LogRecord) -> bool:
@@ -119,9 +117,10 @@ class _Server(uvicorn.Server):
         for listener in sockets or ():
             host, port, *_ = listener.getsockname()
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            print(f"Serving {self._api.model} at http://{address}/v1", file=sys.stderr)
+            print(f"Serving {self._api.engine.model} at http://{address}/v1", file=sys.stderr)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         close = self._api.engine.close
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, close, "The server is stopping.")
         await super().shutdown(sockets)
+        self._api.log.close()  # before uvicorn raises the signal again

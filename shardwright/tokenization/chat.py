@@ -16,6 +16,7 @@ _MESSAGE_KEYS = {
     "content",
     "function_call",
     "name",
+    "parsed",
     "reasoning",
     "reasoning_content",
     "refusal",
@@ -29,7 +30,7 @@ _RESERVED_VARIABLES = {"chat_template", "conversations", "messages", "return_ass
 
 def render(spec: TokenizerSpec, messages: Iterable[Message], variables: Mapping[str, Any]) -> str:
     """The text that asks for the assistant's next turn, as `apply_chat_template` writes it."""
-    template = _choose_template(spec.chat_templates, variables)
+    template = choose_template(spec.chat_templates, with_tools=variables.get("tools") is not None)
     conversation = [_checked(message, template) for message in messages]
     if not conversation:
         raise ShardwrightError("There are no messages. A chat needs at least one.")
@@ -47,19 +48,24 @@ def render(spec: TokenizerSpec, messages: Iterable[Message], variables: Mapping[
     return str(rendered[0][0])
 
 
-def _choose_template(templates: Mapping[str, str], variables: Mapping[str, Any]) -> str:
-    if variables.get("tools") is not None and "tool_use" in templates:
+def choose_template(templates: Mapping[str, str], with_tools: bool) -> str:
+    if with_tools and "tool_use" in templates:
         return templates["tool_use"]
     if "default" not in templates:
         raise ShardwrightError("This model has no chat template. Give it a plain prompt.")
     return templates["default"]
 
 
-def _checked(message: Message, template: str) -> dict[str, Any]:
-    """Without its nulls. A key that is unusual, and that the template never names, is a typo."""
+def as_dict(message: Message) -> dict[str, Any]:
+    """A copy, without its nulls."""
     if not isinstance(message, Mapping):
         raise ShardwrightError('A message has the form {"role": "user", "content": "..."}.')
-    given = {key: value for key, value in message.items() if value is not None}
+    return {key: value for key, value in message.items() if value is not None}
+
+
+def _checked(message: Message, template: str) -> dict[str, Any]:
+    """A key that is unusual, and that the template never names, is a typo."""
+    given = as_dict(message)
     for key in sorted(given.keys() - _MESSAGE_KEYS):
         if not re.search(rf"[.'\"]{re.escape(key[:80])}\b", template):
             raise ShardwrightError(
