@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from test_serving import serving
 
 from shardwright import Engine
-from shardwright.validation.text import DEFAULT_TEXT
+from shardwright.validation.samples import DEFAULT_TEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -254,7 +254,9 @@ def operations(server):
         return {one.name + one.labels.get("finished_reason", ""): one.value for one in samples}
 
     server.wait_until_empty()
-    before, body = metrics(), {"prompt": [7] * 70, "max_tokens": 5, "ignore_eos": True, "n": 2}
+    body = {"prompt": [7] * 70, "max_tokens": 5, "ignore_eos": True, "n": 2}
+    server.ask("/v1/completions", body)
+    before = metrics()
     reply = server.ask("/v1/completions", body)[1]
     after = metrics()
     expected = {
@@ -262,7 +264,7 @@ def operations(server):
         "generation_tokens_total": 10,
         "request_success_totallength": 2,
         "request_success_totalstop": 0,
-        "prefix_cache_hits_total": 64,
+        "prefix_cache_hits_total": 128,
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 8,
         "request_generation_tokens_sum": 10,
