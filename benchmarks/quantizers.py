@@ -80,10 +80,10 @@ def gptqmodel(source, ids, target):
     model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids.tolist()])
     model.save(str(target))
     loaded = GPTQModel.load(str(target), backend=BACKEND.TORCH, device="cpu", dtype="float16").model
-    floats = {}
+    saved, floats = load_file(target / "model.safetensors"), {}
     for name, module in loaded.named_modules():
         if hasattr(module, "qweight"):
-            module.scales = module.scales.float()
+            module.scales = saved[f"{name}.scales"].float()  # on a CPU it loads them as bfloat16
             floats[name] = module.dequantize_weight().T.float().contiguous()
     return floats
 
