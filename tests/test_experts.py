@@ -12,8 +12,10 @@ from harness import assert_close_when_rounded, assert_matches, logprobs, weights
 from safetensors.torch import load_file, save_file
 
 from shardwright.kernels.operands import Routing
+from shardwright.models.config import Corrections
 from shardwright.models.experts import Experts
 from shardwright.models.parallel import TPRank
+from shardwright.validation.empty_model import empty_model
 
 WEIGHTS = Path("model/model.safetensors")
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -181,3 +183,11 @@ def test_configs_that_do_not_fit(shop):
     tiny.save("granite-moe", shop.folder / "model")
     assert "the config gives (4, 96)" in shop.refusal("model.overrides.num_local_experts=4")
     assert "cannot give 9 for each token" in shop.refusal("model.overrides.num_experts_per_tok=9")
+
+
+def test_the_reference_does_not_allocate_a_layers_experts():
+    """These would take 4 TB."""
+    sizes = {"num_experts": 4096, "moe_intermediate_size": 1 << 20, "num_hidden_layers": 1}
+    model = empty_model(tiny.RECENT["qwen3-moe"] | sizes, Corrections(), 301, torch.device("cpu"))
+    assert model.model.layers[0].mlp.experts.gate_up_proj.is_meta
+    assert not any(buffer.is_meta for buffer in model.buffers())

@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from shardwright.models.config import Corrections
 from shardwright.validation import blocked_attention, publishers
@@ -30,6 +31,7 @@ _OWN_ATTENTION = {
     "bloom": "eager",
     "falcon": "sdpa",  # in transformers 5.17, eager attention adds ALiBi twice
 }
+_LARGEST_BUFFER = 1 << 20
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
@@ -46,7 +48,8 @@ def empty_model(config: Config, corrections: Corrections, vocab: int, device: to
     if corrections.rope_theta is not None or corrections.rope_scaling is not None:
         _correct_rope(settings, corrections)
     attention = _OWN_ATTENTION.get(settings.model_type, blocked_attention.IMPLEMENTATION)
-    with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
+    hook = register_module_parameter_registration_hook(_on_meta)  # type: ignore[arg-type]
+    with hook, _StacksOnMeta():
         model = transformers.AutoModelForCausalLM.from_config(
             settings,
             trust_remote_code=False,
@@ -82,3 +85,16 @@ def _correct_rope(settings: Any, corrections: Corrections) -> None:
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
     """The class allocates each weight on the host first, but never touches its pages."""
     return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
+class _StacksOnMeta(TorchFunctionMode):
+    """A layer's stacked experts can exceed the host's memory, and then cannot even be allocated."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (torch.empty, torch.zeros):
+            shapes_only = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if shapes_only.ndim == 3 and shapes_only.numel() > _LARGEST_BUFFER:
+                return shapes_only
+        return func(*args, **kwargs or {})
