@@ -217,10 +217,10 @@ class Replicas:
 
 
 def _pack_masks(sequences: list[Sequence], vocab: int) -> Array:
-    masked = [sequence for sequence in sequences if sequence.token_mask is not None]
-    packed = np.empty((len(masked), 1 + math.ceil(vocab / 32)), np.int32)
-    for row, sequence in zip(packed, masked, strict=True):
-        row[0], row[1:] = sequence.req_index, sequence.token_mask
+    masks = {one.req_index: one.token_mask for one in sequences if one.token_mask is not None}
+    packed = np.empty((len(masks), 1 + math.ceil(vocab / 32)), np.int32)
+    for row, (req_index, mask) in zip(packed, masks.items(), strict=True):
+        row[0], row[1:] = req_index, mask
     return packed
 
 

@@ -35,6 +35,7 @@ _IGNORED = {
     "storage_routing",
     "store",
     "user",
+    "verbosity",
 }
 # Clients send these unasked, so each is taken at the values that leave it off.
 _UNSUPPORTED: dict[str, list[object]] = {
@@ -49,7 +50,6 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
-    "verbosity": ["medium"],
     "web_search_options": [],
 }
 

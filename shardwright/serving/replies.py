@@ -121,7 +121,7 @@ class CompletionReply(_Choices):
         request = question.requests[index]
         scores = logprobs.CompletionLogprobs(self._tokenizer, bool(request.top_logprobs))
         if piece.prompt_logprobs is not None:  # nothing comes before the first token to predict it
-            tops = [{}, *(piece.prompt_top_logprobs or ())]
+            tops = piece.prompt_top_logprobs and [{}, *piece.prompt_top_logprobs]
             scores.add(cast(list[int], request.prompt), [None, *piece.prompt_logprobs], tops, 0)
         self._offsets[index] = scores.add(
             piece.token_ids, piece.logprobs, piece.top_logprobs, self._offsets[index]

@@ -159,8 +159,8 @@ def _nested(tool: Any) -> Any:
 
 def _tool_choice(choice: str | Json) -> Any:
     match choice:
-        case {"type": "allowed_tools", "tools": list(tools)}:
-            allowed = {"mode": choice.get("mode"), "tools": list(map(_nested, tools))}
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            allowed = {"mode": mode, "tools": list(map(_nested, tools))}
             return {"type": "allowed_tools", "allowed_tools": allowed}
     return _nested(choice)
 
