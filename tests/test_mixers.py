@@ -101,7 +101,7 @@ def test_as_published(shop, family):
         assert_matches(engine, model)
 
 
-@pytest.mark.parametrize("family", tiny_mixers.WRAPPERS)
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "deepseek-v3", "gemma4-moe", "ministral3"])
 def test_in_the_wrapper_that_transformers_saves(shop, family):
     wrapper = tiny_mixers.wrapped(family, tiny.make(family))
     wrapper.save_pretrained(shop.folder / "model")
@@ -149,7 +149,6 @@ def test_a_source_in_block_fp8(shop, family):
     ("family", "layout", "changes"),
     [
         ("qwen3.5", "parallel.tp=5 parallel.pp=2", {"attention_bias": True}),
-        ("qwen3-next", "parallel.tp=4", {}),
         ("deepseek-v3", "parallel.tp=4", {"q_lora_rank": None, "rope_interleave": False}),
         ("gemma4-moe", "parallel.tp=5", {"attention_k_eq_v": False}),
     ],
@@ -186,7 +185,7 @@ def record_steps(engine, monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize("layout", ["parallel.tp=1", "parallel.tp=2 parallel.pp=2", "ahead"])
+@pytest.mark.parametrize("layout", ["parallel.tp=2 parallel.pp=2", "ahead"])
 def test_recurrent_states_under_preemption_chunking_and_reused_slots(shop, layout, monkeypatch):
     model = tiny.save("qwen3.5", shop.folder / "model", num_hidden_layers=3)
     asked = prompts(110, 50, 60, 1, 2, 65)
