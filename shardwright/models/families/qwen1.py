@@ -94,7 +94,7 @@ class Qwen1(Family):
                 "of transformers computes it, and an export holds no code. Build an engine."
             )
         length = rope.original_max_position_embeddings
-        if rope.rope_type == "qwen_ntk":  # which is plain rope up to that length
+        if rope.rope_type == "stepped_ntk":  # which is plain rope up to that length
             rope = replace(rope, rope_type="default")
         as_llama = llama.config_of(replace(spec, context=length, rope=rope))
         names = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
