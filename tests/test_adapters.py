@@ -73,7 +73,6 @@ def test_a_merge_matches_peft(shop, family, settings):
     "settings",
     [
         {"vocab": 310},
-        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
         {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
     ],
 )

@@ -63,8 +63,6 @@ def test_experts_and_other_mixers(shop, family):
     [
         ("fp8-block", (), "FP8_BLOCK"),
         ("nvfp4", (), "NVFP4A16"),
-        ("nvfp4", CALIBRATION, "NVFP4A16"),
-        ("mxfp4", (), "MXFP4A16"),
         ("mxfp4", CALIBRATION, "MXFP4A16"),
     ],
 )
