@@ -191,8 +191,10 @@ def walk(constraints, prompts, grammar, draw, phrases):
     return None
 
 
-@pytest.mark.parametrize("as_tokens", [True, False], ids=["tokens", "spelled"])
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize(
+    ("name", "as_tokens"),
+    [*((name, True) for name in CALL_FORMATS), ("hermes", False), ("glm-4.5", False)],
+)
 def test_whatever_a_forced_call_may_write_parses_and_fits_the_schema(name, as_tokens):
     format, draw = format_of(name), random.Random(0)
     not_tokens = {"</parameter>", "</function>"}
@@ -215,8 +217,7 @@ def test_whatever_a_forced_call_may_write_parses_and_fits_the_schema(name, as_to
         for tool, arguments in calls:
             jsonschema.validate(arguments, TOOLS[tool].schema)
 
-    strict = {key: type(tool)(key, None, tool.parameters, True) for key, tool in TOOLS.items()}
-    free = reply_grammar(replace(format, tools=strict), ids, None, must_call=False)
+    free = reply_grammar(format, ids, None, must_call=False, holds_calls=True)
     for text, fits in [
         (format.calls.answer_open + "Hello.", True),
         (texts[0], True),

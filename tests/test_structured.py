@@ -115,6 +115,8 @@ def test_formats_that_are_refused(worded):
         "not valid": {"type": "yaml"},
     }
     with worded.engine() as engine:
+        with pytest.raises(ShardwrightError, match="up to 1024 tokens"):
+            engine.generate("The", logit_bias=dict.fromkeys(range(1025), 1))
         for message, format in refusals.items():
             with pytest.raises(ShardwrightError, match=message):
                 engine.generate("The", response_format=format)

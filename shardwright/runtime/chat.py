@@ -59,11 +59,15 @@ class Chat:
         text, format = self.render(prompts)
         token_ids = prompts.require_tokenizer().added_ids
         must_call = self._mode() == "required"
+        is_strict = any(tool.strict for tool in format.tools.values())
+        holds_calls = is_strict or isinstance(self.tool_choice, dict)
         is_structured = request.response_format not in (None, {"type": "text"})
         request = replace(
             request.with_defaults(max_tokens=prompts.spec.sampling.max_tokens or prompts.longest),
             prompt=prompts.encode(text, add_special_tokens=False),
-            grammar=reply_grammar(format, token_ids, request.response_format, must_call),
+            grammar=reply_grammar(
+                format, token_ids, request.response_format, must_call, holds_calls
+            ),
             response_format=None,
             kept_special_tokens=tuple(token_ids[one] for one in format.markers & token_ids.keys()),
         )

@@ -18,6 +18,7 @@ from shardwright.system.errors import ShardwrightError
 
 _MAX_TOP_LOGPROBS = 256
 _MAX_BIAS = 100  # OpenAI's
+_MAX_BIASED_TOKENS = 1024  # they go to the device at each step, which other requests wait for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,8 @@ class TokenOptions:
             raise ShardwrightError(
                 f"top_logprobs must be from 0 to {most}, not {self.top_logprobs}."
             )
+        if len(self.logit_bias) > _MAX_BIASED_TOKENS:
+            raise ShardwrightError(f"logit_bias takes up to {_MAX_BIASED_TOKENS} tokens.")
         for token, bias in self.logit_bias.items():
             if not (isinstance(token, int | np.integer) and 0 <= token < vocab):
                 raise ShardwrightError(

@@ -19,8 +19,9 @@ Json = dict[str, Any]
 
 _MOST_CHOICES = 1024
 _LONGEST_STOP = 256
+_MOST_GRAMMAR_BYTES = 1 << 24  # over all choices, as each has a copy
 SAMPLING = FIELDS - {"prompt", "prompt_logprobs"}
-# These say nothing about the answer.
+# These say nothing about the answer, or are hints that a server is free to pass over.
 _IGNORED = {
     "max_tool_calls",
     "metadata",
@@ -210,6 +211,8 @@ def _text(prompt: str | list[int], prompts: Prompts) -> str:
 
 
 def _question(body: _Body, admitted: list[Request], logprobs: bool) -> Question:
+    if len(admitted) * body.n * len(admitted[0].grammar or "") > _MOST_GRAMMAR_BYTES:
+        raise ShardwrightError("The schema is too large for this many choices. Ask for fewer.")
     return Question(
         requests=[choice for request in admitted for choice in _choices(request, body.n)],
         n=body.n,

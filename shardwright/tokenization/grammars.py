@@ -23,6 +23,7 @@ MAX_DEPTH = 32
 LIMITS = LLParserLimits(verbose_errors=False)
 """llguidance's own bound the work for one grammar, and for one mask."""
 
+_MAX_GRAMMAR_BYTES = 10 * MAX_BYTES
 # With free whitespace, a model can write blanks until it runs out of tokens.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LENIENT_OPTIONS = {"lenient": True, "coerce_one_of": True}
@@ -61,7 +62,8 @@ class Builder:
 
     def __init__(self) -> None:
         self._rules: list[str] = []
-        self._grammars: list[dict[str, Any]] = []
+        self._grammars: list[msgspec.Raw] = []
+        self._bytes = 0
 
     def rule(self, body: str, lazy: bool = False) -> str:
         name = f"rule_{len(self._rules)}"
@@ -101,11 +103,14 @@ class Builder:
 
     def build(self, start: str) -> str:
         ours = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [ours, *self._grammars]})
+        return msgspec.json.encode({"grammars": [ours, *self._grammars]}).decode()
 
     def _refer_to(self, **grammar: object) -> str:
         name = f"part_{len(self._grammars)}"
-        self._grammars.append({"name": name, **grammar})
+        self._grammars.append(msgspec.Raw(msgspec.json.encode({"name": name, **grammar})))
+        self._bytes += len(self._grammars[-1])
+        if self._bytes > _MAX_GRAMMAR_BYTES:
+            raise refusal(f"its schemas together are past {_MAX_GRAMMAR_BYTES:,} bytes")
         return f"@{name}"
 
 

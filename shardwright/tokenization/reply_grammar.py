@@ -21,8 +21,12 @@ def reply_grammar(
     token_ids: Mapping[str, int],
     response_format: Mapping[str, Any] | None,
     must_call: bool,
+    holds_calls: bool = False,
 ) -> str | None:
-    """None if the model may write anything. `token_ids` has the markers that are one token."""
+    """None if the model may write anything. `token_ids` has the markers that are one token.
+
+    With `holds_calls` it may write any text, but a call that it begins must fit a tool's schema.
+    """
     writer = _Writer(format, token_ids)
     answer = writer.builder.response_format(response_format)
     if must_call:
@@ -30,7 +34,7 @@ def reply_grammar(
     elif answer:
         body = f"{writer.answer_open()} {answer}"
         body += f" | {writer.calls()}" if format.tools else ""
-    elif any(tool.strict for tool in format.tools.values()):
+    elif holds_calls and format.tools:
         body = writer.text_or_calls()
     else:
         return None

@@ -64,13 +64,17 @@ class ReplyParser:
         self._format = format
         self._text = ""
         self._trims_start = format.thinking == "begun"
-        self._has_content = False
+        self._has_content = self._within_call = False
         states = {"optional": self._start, "begun": self._reasoning, "over": self._content}
         self._state = states[format.thinking]
 
     def feed(self, text: str, final: bool = False) -> list[Part]:
         """The parts that this text settles. With `final`, all that are left."""
         self._text += text
+        # A call is read from its start each time, so a long one is read only where it may end.
+        if self._within_call and not (final or "}" in text or ">" in text):
+            return []
+        self._within_call = False
         parts: list[Part] = []
         state = None
         while state != self._state:
@@ -125,6 +129,7 @@ class ReplyParser:
                 self._text = self._text[end:]
                 yield from self._count(call)
             elif not final:
+                self._within_call = True
                 return
             else:
                 start = start if self.num_calls else 0
@@ -181,6 +186,7 @@ class _ChannelParser(ReplyParser):
                 self._text, self._state = self._text[end - len(head) :], self._read_header
                 yield from self._count(call)
             if read or not final:
+                self._within_call = not read
                 return
         text, found = self._take_until(list(_MESSAGE_ENDS), final)
         if text:

@@ -130,7 +130,7 @@ def _try_template(template: str, special_tokens: tuple[tuple[str, str], ...]) ->
     if writes("a_tool", candidate := replace(found, lists_tools=True), 1):
         found = candidate
     for candidate in (replace(found, takes_calls="objects"), replace(found, takes_calls="strings")):
-        if writes("an_argument", candidate, 3):
+        if writes("an_argument", candidate, 2):
             found = candidate
             break
     # A template with no call format may write any role, but its model never saw this one.

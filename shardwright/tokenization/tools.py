@@ -45,10 +45,13 @@ class Tool(msgspec.Struct):
         if not isinstance(properties, dict):
             return {}
         definitions = {key: self.schema[key] for key in _DEFINITIONS if key in self.schema}
-        return {
-            key: (self._resolved(one) | definitions, isinstance(required, list) and key in required)
-            for key, one in properties.items()
-        }
+        arguments = {}
+        for key, given in properties.items():
+            schema = self._resolved(given)
+            if b'"$ref"' in msgspec.json.encode(schema):
+                schema = schema | definitions
+            arguments[key] = schema, isinstance(required, list) and key in required
+        return arguments
 
     def text_schema(self, schema: Schema) -> tuple[Schema, bool] | None:
         """For an argument that is text, or else null: the text's schema, and whether it may be."""
