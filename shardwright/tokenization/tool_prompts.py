@@ -42,12 +42,15 @@ class ToolTemplate:
     takes_calls: Literal["objects", "strings"] | None = None
     """The form of the arguments, if it writes a message's `tool_calls`."""
     takes_results: bool = False
+    verbatim: bool = False
+    """It writes any call, in a form that is not in our table. So a history goes to it as given."""
 
     def adapt(
         self, messages: Iterable[chat.Message], tools: Iterable[Tool]
     ) -> tuple[list[Json], Json]:
         """The messages and the variables to render it with."""
-        adapted, listed = self._history(messages), list(map(_as_listed, tools))
+        adapted = list(map(chat.as_dict, messages)) if self.verbatim else self._history(messages)
+        listed = list(map(_as_listed, tools))
         if not (listed and adapted):
             return adapted, {}
         if self.lists_tools:
@@ -129,12 +132,13 @@ def _try_template(template: str, special_tokens: tuple[tuple[str, str], ...]) ->
     found = ToolTemplate(format or HERMES)
     if writes("a_tool", candidate := replace(found, lists_tools=True), 1):
         found = candidate
-    for candidate in (replace(found, takes_calls="objects"), replace(found, takes_calls="strings")):
-        if writes("an_argument", candidate, 2):
-            found = candidate
-            break
-    # A template with no call format may write any role, but its model never saw this one.
-    if format and writes("a_result", candidate := replace(found, takes_results=True), 3):
+    forms = replace(found, takes_calls="objects"), replace(found, takes_calls="strings")
+    taken = [candidate for candidate in forms if writes("an_argument", candidate, 2)]
+    if format is None and len(taken) == len(forms):
+        return replace(found, verbatim=True)
+    found = taken[0] if taken else found
+    # A template that knows no calls may write any role, but its model never saw this one.
+    if (format or taken) and writes("a_result", candidate := replace(found, takes_results=True), 3):
         found = candidate
     return found
 
