@@ -71,9 +71,13 @@ def test_a_thousand_seeded_answers_fit_their_schemas(worded, record_property):
     assert len({answer.text for answer in answers}) > 300
 
 
-@pytest.mark.parametrize("layout", [[], ["parallel.tp=2", "parallel.pp=2"]], ids=["one", "four"])
-def test_masks_change_no_other_request_and_survive_preemption(shop, layout):
-    tiny.save("llama", shop.folder / "model", tokenizer=True, eos_token_id=0)
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("llama", []), ("llama", ["parallel.tp=2", "parallel.pp=2"]), ("qwen3.5", [])],
+    ids=["one", "four", "recurrent"],
+)
+def test_masks_change_no_other_request_and_survive_preemption(shop, family, layout):
+    tiny.save(family, shop.folder / "model", tokenizer=True, eos_token_id=0)
     pattern, choices = r"(é/\d){20}", ['a" | /.*/', "start: b\n", "<end>", "\\"]
     requests = [
         Request([7] * 50, 30, seed=1, ignore_eos=True),
