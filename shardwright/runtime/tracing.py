@@ -99,7 +99,8 @@ class _TappedOps:
 
     def dense(self, block: DenseBlock[Tensor]) -> Callable[[Tensor, Tensor | None], Tensor]:
         run, record, mixer = self._ops.dense(block), self._record, self._spec.mixer
-        first, last = next(iter(block.linears)), next(reversed(block.linears))
+        names = list(block.linears)
+        first, last = names[0], names[-1]
         partial = None
         if self._has_partials:
             outputs = mixer.output_linear, self._spec.feed_forward.output_linear

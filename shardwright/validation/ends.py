@@ -94,16 +94,16 @@ def _probabilities(logits: Tensor, request: Request, position: int) -> Tensor:
     """Of the token at `position`. Tokens that tie with the last one kept are kept."""
     params, seen = request.params, torch.tensor([request.tokens[:position]])
     repetition = transformers.RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))
-    scores = repetition(seen, logits[None].clone())  # type: ignore[arg-type]
+    scores: Tensor = repetition(seen, logits[None].clone())
     counts = seen[0, request.prompt_length :].bincount(minlength=len(logits))
     scores = scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
     if params.temperature == 0:
         return torch.isclose(scores[0], scores.max()).float()
     kept = scores = scores / params.temperature
     if params.top_k:
-        kept = transformers.TopKLogitsWarper(params.top_k)(seen, kept)  # type: ignore[arg-type]
+        kept = transformers.TopKLogitsWarper(params.top_k)(seen, kept)
     if params.top_p < 1:  # a little more, as the order of a long sum moves its end
-        kept = transformers.TopPLogitsWarper(params.top_p + 0.01)(seen, kept)  # type: ignore[arg-type]
+        kept = transformers.TopPLogitsWarper(params.top_p + 0.01)(seen, kept)
     return scores.where(scores >= kept[kept.isfinite()].min(), -torch.inf)[0].softmax(0)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from shardwright.engines.manifest import Manifest
 from shardwright.models.parallel import TPRank
+from shardwright.models.tensors import TensorSpec
 from shardwright.runtime import taps
 from shardwright.validation.comparison import Comparison, Verdict
 from shardwright.validation.reference import LINEARS, Pass, Reference, StopLayer
@@ -51,7 +52,7 @@ class LayerCheck:
         self._ranks = [rank for rank, one in enumerate(manifest.layouts) if number in one.layers]
         slices = (manifest.spec.layer_slices(number, TPRank(rank, tp)) for rank in range(tp))
         self._slices = [[one for one in own if one.tensor.kind == "weight"] for own in slices]
-        self._linears = {
+        self._linears: dict[nn.Module, dict[TensorSpec, tuple[Tensor, Tensor]]] = {
             module: reference.parameters.stored_rows(f"{reference.names[module]}.weight")
             for module in self._module.modules()
             if isinstance(module, LINEARS)

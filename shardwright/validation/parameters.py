@@ -67,7 +67,8 @@ class Parameters:
 
     def get(self, name: str, expert: int | None = None, transposed: bool = False) -> Parameter:
         """`name` is the model's, and `transposed` says that it holds [inputs, outputs]."""
-        name, sources, engines, formats = bare_name(name), [], [], []
+        name, sources, engines = bare_name(name), [], []
+        formats: list[WeightFormat | None] = []
         for stored_name, member, arrange in self._stored_as(name, expert):
             is_apart = expert is not None and member is None  # each is then an nn.Linear
             matrix = self._stored.matrix(stored_name, member, transposed and not is_apart)

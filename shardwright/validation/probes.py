@@ -94,7 +94,7 @@ class Recorder:
         self._running: dict[int, Run | None] = {}
 
     def submit(self, replica: int, step: SchedulerOutput) -> None:
-        probe, rows, sampled, first_row = self._probe, list[int](), [], 0
+        probe, rows, sampled, first_row = self._probe, list[int](), list[int](), 0
         for new in step.new_requests:
             self._running[new.req_index] = self._admit(new)
         places = {span: place for place, span in enumerate(step.sampled.tolist())}

@@ -126,7 +126,7 @@ def _awq(parts: Parts) -> Matrix:
     def unpacked(name: str, rows: range) -> Tensor:
         words = range(rows.start // 8, math.ceil(rows.stop / 8))
         nibbles = _unpack(as_stored(parts[name].transposed()).read(words).T, 4)
-        by_output = nibbles.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1).T
+        by_output: Tensor = nibbles.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1).T
         return by_output[rows.start % 8 :][: len(rows)]
 
     def read(rows: range) -> Tensor:
@@ -139,7 +139,7 @@ def _awq(parts: Parts) -> Matrix:
 def _unpack(words: Tensor, bits: int) -> Tensor:
     """Unsigned values along the columns, from each 32-bit word's lowest bits up."""
     shifts = torch.arange(0, 32, bits, dtype=words.dtype)
-    return (words[..., None] >> shifts & 2**bits - 1).flatten(1)
+    return (words[..., None] >> shifts & (1 << bits) - 1).flatten(1)
 
 
 def _indices(stored: Stored) -> Tensor:

@@ -204,7 +204,7 @@ class Reference:
         _set(embedding, "weight", torch.cat(rows).to(self.device).float())
         return type(embedding).forward(embedding, where)
 
-    def _multiply(self, linear: nn.Module, x: Tensor) -> Tensor:
+    def _multiply(self, linear: nn.Linear | Conv1D, x: Tensor) -> Tensor:
         parameter, is_real = self._parameter(linear, "weight"), self._pass.is_real
         matrix, rows = self._version(parameter), x.reshape(-1, x.shape[-1])
         outputs = linear.nf if isinstance(linear, Conv1D) else linear.out_features

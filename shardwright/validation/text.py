@@ -50,7 +50,7 @@ def check_text(prompts: Prompts, folder: Path, config: Config) -> TextCheck:
     texts = [_PLAIN, _AWKWARD, DEFAULT_TEXT.read_text()]
     ours = [prompts.tokenizer.encode(text) for text in texts]
     loaded = _auto_tokenizer(folder)
-    reference, faults = None, []
+    reference, faults = None, list[str]()
     for name, load in _readers(loaded, folder / prompts.spec.source, config).items():
         try:
             theirs = list(map(load(), texts))
