@@ -1,9 +1,10 @@
 """Plant faults in an engine, and see whether validate's defaults catch each and say where.
 
-python benchmarks/planted_faults.py [--layers N] [--schemes none,fp8] [--match TEXT]
+python benchmarks/planted_faults.py [--layers N] [--schemes none,fp8] [--match TEXT] [SETTING ...]
 
 Faults go into SmolLM2-135M, GPT-2, or a small random model that has the feature. Each cell is the
-worst error as a multiple of its limit, or "yes" for a check that has none.
+worst error as a multiple of its limit, or "yes" for a check that has none. The setting
+validate.window=16 saves time: the text that quality is scored on has no part in these checks.
 """
 
 import argparse
@@ -68,12 +69,12 @@ def outcome(fault, record):
     return f"{share:.1f}" if share > 1 else "yes"
 
 
-def missed_biases(shop, scheme):
+def missed_biases(shop, *words):
     """Of GPT-2's 73."""
     missed = []
     for parts in BIASES:
         plant = faults.dropped_biases(*parts, part=".*")
-        record = validated(shop, plant, f"model.source={GPT2}", f"quantize={scheme}")
+        record = validated(shop, plant, f"model.source={GPT2}", *words)
         found = "\n".join(record.metrics("validate")["faults"])
         for module, part in parts.items():
             places = [""] if module == "final_norm" else [f"layer {n} " for n in range(12)]
@@ -83,7 +84,9 @@ def missed_biases(shop, scheme):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*")
     parser.add_argument("--layers", type=int, help="keep so many of SmolLM2's 30 layers")
+    parser.add_argument("--small", action="store_true", help="a random Llama in place of SmolLM2")
     parser.add_argument("--schemes", default="none,int4,fp8")
     parser.add_argument("--match", default="", help="a pattern for the faults' titles")
     options = parser.parse_args()
@@ -93,13 +96,15 @@ def main():
     with tempfile.TemporaryDirectory() as work, contextlib.chdir(work):
         shop = Workshop(Path(work))
         models = {"llama": first_layers(Path("cut"), options.layers) if options.layers else LLAMA}
+        if options.small:
+            del models["llama"]
         print(f"| Fault | {' | '.join(schemes)} |")
         for title, fault in faults.FAULTS.items():
             if not re.search(options.match, title):
                 continue
             if fault.model not in models:
                 faults.SMALL_MODELS[fault.model](models.setdefault(fault.model, Path(fault.model)))
-            words = (f"model.source={models[fault.model]}", *fault.words)
+            words = (f"model.source={models[fault.model]}", *fault.words, *options.settings)
             records = [validated(shop, fault.plant, *words, f"quantize={one}") for one in schemes]
             cells = [outcome(fault, record) for record in records]
             failed |= any(cell.isupper() for cell in cells)
@@ -107,7 +112,7 @@ def main():
             shown = [one for one, cell in zip(records, cells, strict=True) if cell.isupper()]
             print(*(f"    {one.error}" for one in shown or records[-1:]), sep="\n", flush=True)
         if re.search(options.match, title := "Any one of GPT-2's 73 biases dropped"):
-            missed = [missed_biases(shop, scheme) for scheme in schemes]
+            missed = [missed_biases(shop, f"quantize={one}", *options.settings) for one in schemes]
             failed |= any(missed)
             print(
                 f"| {title} | {' | '.join(json.dumps(one) if one else 'yes' for one in missed)} |"

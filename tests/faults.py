@@ -3,6 +3,7 @@
 All are for `parallel.tp=2`. benchmarks/planted_faults.py runs every one, and the tests a sample.
 """
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,7 +34,7 @@ class Fault:
     where: str
     """A pattern that the message must match."""
     model: str = "llama"
-    """A real Llama or GPT-2 may stand for those two. The others are in SMALL_MODELS."""
+    """One of SMALL_MODELS. A real model may stand for "llama"."""
     words: tuple[str, ...] = ()
 
     def is_named_in(self, message):
@@ -44,7 +45,20 @@ def _saved(family, **changes):
     return lambda folder: tiny.save(family, folder, dtype=torch.bfloat16, **changes)
 
 
+_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}] {{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def _save_chat_model(folder):
+    tiny.save("llama", folder, True, torch.bfloat16, max_position_embeddings=1024)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
 SMALL_MODELS = {
+    "llama": _save_chat_model,
     "mistral-4096": _saved("mistral", sliding_window=4096, max_position_embeddings=8192),
     "dynamic-rope": _saved(
         "llama", rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}

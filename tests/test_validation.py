@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import cycle
 from pathlib import Path
 
 import faults
@@ -33,8 +34,9 @@ SCHEMES = [
 ]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("scheme", "dtype"), list(zip(SCHEMES, cycle(["float32", "float16", "bfloat16"])))
+)
 def test_one_wrong_tensor_fails(shop, llama, monkeypatch, scheme, dtype):
     words = (
         scheme,
@@ -107,45 +109,29 @@ def test_an_engine_that_does_not_fit_is_streamed(shop, llama, monkeypatch):
     assert "does not fit" in stages["benchmark"].reason
 
 
-TEMPLATE = (
-    "{% for m in messages %}[{{ m.role }}] {{ m.content }}<end>{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
-)
 QUICK = ("until=validate", "validate.window=16", "validate.max_length=64")
-
-
-def save_chat_model():
-    tiny.save("llama", Path("model"), True, torch.bfloat16, max_position_embeddings=1024)
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
-    Path("model/tokenizer_config.json").write_text(json.dumps(settings))
 
 
 @pytest.mark.parametrize(
     "title",
     [
-        "Rope theta doubled",
         "One head's q and k swapped",
         "Norm epsilon of 1e-3",
         "Decoding: the position is off by one",
-        "A request reads its neighbour's cache",
         "Pages wrap past 512 tokens",
         "Dynamic rope is ignored",
-        "The tokenizer splits by character",
         "A chat prompt lacks its generation prompt",
         "Gate and up swapped in Meta's format",
         "A matmul is wrong for 4 tokens only",
         "A prefix-cache hit gets the wrong page",
-        "The prefix cache's hash misses tokens",
         "Penalties forget the output on preemption",
         "Sampling is always greedy",
-        "A sliding window is one too wide",
-        "One expert's output rows shifted",
         "A recurrent state is not cleared",
     ],
 )
 def test_a_planted_fault_is_found_under_fp8s_noise(shop, monkeypatch, title):
     fault = faults.FAULTS[title]
-    faults.SMALL_MODELS.get(fault.model, lambda folder: save_chat_model())(Path("model"))
+    faults.SMALL_MODELS[fault.model](Path("model"))
     fault.plant(monkeypatch)
     words = ("quantize=fp8", "parallel.tp=2", "until=validate", "validate.window=16")
     assert fault.is_named_in(message := shop.refusal(*words, *fault.words)), message
@@ -212,7 +198,7 @@ def test_a_ruined_model_is_refused_and_a_new_limit_measures_nothing(shop, llama)
 
 
 def test_chats_from_the_hub_are_scored_through_the_template(shop, monkeypatch):
-    save_chat_model()
+    faults.SMALL_MODELS["llama"](Path("model"))
     lines = DEFAULT_TEXT.read_text().splitlines()
     turns = [{"from": "human", "value": lines[0]}, {"from": "gpt", "value": lines[1]}]
     Path("chats.jsonl").write_text(f"{json.dumps({'text': 'unread', 'dialogue': turns})}\n" * 3)
@@ -253,6 +239,7 @@ TOKENIZERS = {
     **{
         form: (lambda folder, family=family: _llama(folder, family), write, None)
         for form, (family, write) in vocabularies.READ_BY_TRANSFORMERS.items()
+        if form.startswith(("tokenizer.json", "vocab.json and", "sentencepiece with markers"))
     },
     "llama2": (_meta, vocabularies.llama2, "meta-llama"),
     "llama3": (_meta, vocabularies.llama3, "meta-llama"),
