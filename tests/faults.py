@@ -372,7 +372,8 @@ OTHERS = (
         _in_new_requests(
             lambda new: {"cached_blocks": [[b + 1 for b in one] for one in new.cached_blocks]}
         ),
-        _HEAD + " in .* after a prefix-cache hit",
+        # The wrong page may never have been written.
+        _HEAD + r" in .* after a prefix-cache hit|not finite, first in layer \d+ on rank \d",
     ),
     Fault(
         "The prefix cache's hash misses tokens",

@@ -137,6 +137,12 @@ def test_a_planted_fault_is_found_under_fp8s_noise(shop, monkeypatch, title):
     assert fault.is_named_in(message := shop.refusal(*words, *fault.words)), message
 
 
+def test_a_value_that_is_not_finite_is_traced_to_where_it_arose(shop, llama, monkeypatch):
+    faults.in_weights(lambda tensors, layout: tensors["qkv.weight"].mul_(math.nan))(monkeypatch)
+    message = shop.refusal(*QUICK, "parallel.tp=2", "parallel.pp=2")
+    assert "not finite, first in layer 1 on rank 3, in its projections" in message
+
+
 def test_the_record_says_what_ran(shop):
     tiny.save("mistral", Path("model"), sliding_window=1100, max_position_embeddings=4096)
     metrics = shop.build("until=validate", "validate.window=16").metrics("validate")

@@ -19,11 +19,11 @@ from shardwright.runtime.load_options import LoadOptions
 from shardwright.runtime.probe_plan import ProbePlan
 from shardwright.runtime.prompts import Prompts
 from shardwright.runtime.replicas import Replicas, start_ranks
-from shardwright.system.errors import ShardwrightError
 from shardwright.system.progress import Advance, Progress
 from shardwright.tokenization.datasets import Dataset
 from shardwright.validation import samples, source_config
-from shardwright.validation.probes import NOT_FINITE, run_probes
+from shardwright.validation.non_finite import not_finite
+from shardwright.validation.probes import run_probes
 from shardwright.validation.source_config import Original
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ def _spool_logits(replicas: Replicas, windows: Array, spool: Path, advance: Adva
         for window in windows.tolist():
             for logits in replicas.logits(window, decoded=0):
                 if not np.isfinite(logits).all():
-                    raise ShardwrightError(NOT_FINITE)
+                    raise not_finite(replicas.manifest)
                 logits.tofile(file)
                 advance(len(logits) / windows.size)
 

@@ -26,12 +26,7 @@ from shardwright.runtime.step import (
     SchedulerOutput,
     Trace,
 )
-from shardwright.system.errors import ShardwrightError
-
-NOT_FINITE = (
-    "The engine's logits are not finite. If model.dtype is float16, the activations overflow it: "
-    "use bfloat16 or auto."
-)
+from shardwright.validation.non_finite import not_finite
 
 _GREEDY = SamplingParams(temperature=0)
 # Each is so extreme that a sampler which ignores it draws what it cannot.
@@ -180,7 +175,7 @@ class _Session:
     def _step(self) -> None:
         for sequence, _, logprob in self.replicas.step():
             if not math.isfinite(logprob):
-                raise ShardwrightError(NOT_FINITE)
+                raise not_finite(self.replicas.manifest, self.probe.folder)
             self.probe.logprobs.get(sequence, []).append(logprob)
             if len(sequence.tokens) == sequence.final_length:
                 self.replicas.abort(sequence)
