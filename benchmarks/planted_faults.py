@@ -70,16 +70,23 @@ def outcome(fault, record):
 
 
 def missed_biases(shop, *words):
-    """Of GPT-2's 73."""
-    missed = []
-    for parts in BIASES:
-        plant = faults.dropped_biases(*parts, part=".*")
+    """Of GPT-2's 73. Dropping many ruins the activations, so one that is missed is tried alone."""
+
+    def unnoticed(parts, layers, files):
+        plant = faults.dropped_biases(*parts, part=files)
         record = validated(shop, plant, f"model.source={GPT2}", *words)
         found = "\n".join(record.metrics("validate")["faults"])
         for module, part in parts.items():
-            places = [""] if module == "final_norm" else [f"layer {n} " for n in range(12)]
-            missed += [one + module for one in places if not re.search(f"{one}.*{part}", found)]
-    return missed
+            for layer in [None] if module == "final_norm" else layers:
+                if not re.search(part if layer is None else f"layer {layer} .*{part}", found):
+                    yield layer, module
+
+    return [
+        [layer, module]
+        for parts in BIASES
+        for layer, module in unnoticed(parts, range(12), ".*")
+        if layer is None or list(unnoticed({module: parts[module]}, [layer], f"layer-{layer:03}"))
+    ]
 
 
 def main():

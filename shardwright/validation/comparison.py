@@ -1,5 +1,6 @@
 """Judging one part of the engine against the reference, for each way that its tokens ran."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -152,13 +153,14 @@ class Comparison:
         if self.heads:
             return
         count = len(self._tokens)
-        allowance = noise * (_DRIFT_SHARE + _NOISE_FACTOR / count**0.5) + 2 * self._floor
+        by_chance = _DRIFT_SHARE * noise, _NOISE_FACTOR * noise / count**0.5
         for when, sums in (
             ("in its scale", torch.as_tensor(self._products).abs()),
             ("as an offset", torch.as_tensor(self._sums).norm(dim=1)),
         ):
             engine, rounded = (sums / count).nan_to_num().tolist()
-            yield Finding(engine, _NOISE_FACTOR * rounded + allowance, f"{when}, on all tokens")
+            limit = math.hypot(_NOISE_FACTOR * rounded, *by_chance) + 2 * self._floor
+            yield Finding(engine, limit, f"{when}, on all tokens")
 
 
 def _single(token: Circumstances) -> str:
