@@ -19,6 +19,7 @@ from shardwright.system.errors import ShardwrightError
 from shardwright.system.processes import Command, SupervisedProcess
 
 _SAMPLE_SECONDS = 0.1
+_FORWARDING_SECONDS = 2  # for a launcher to pass on the traceback of a rank that has failed
 _TIMELINE_POINTS = 200
 _BAR = "{desc:<10} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"
 
@@ -72,6 +73,8 @@ class _Monitor:
                 self.outcome.error = self._timeout()
                 bar.update(sum(min(one.progress, 1) for one in self._statuses.values()) - bar.n)
                 finished = not failures.current_ranks(self._job, self._statuses)
+        if self._failed() and not self.outcome.error:
+            process.wait(_FORWARDING_SECONDS)
 
     def note(self, sizes: list[int]) -> None:
         outcome = self.outcome

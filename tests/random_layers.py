@@ -29,13 +29,14 @@ def random_layer(kind, group, dtype, device, norm=None, bias=False, rows=96, col
         weight, reach = _elements(stored, rows, columns)
         scale = (torch.randn(groups) * 0.02 + 0.1) / reach
         tensors = {"weight": weight, **_scales(stored, scale)}
+    norm = norm and random_norm(norm, columns, dtype, device)
     if stored.zero_point:
         tensors["zero"] = torch.randint(-8, 8, groups).to(dtype)
     if bias:
         tensors["bias"] = torch.randn(rows).to(dtype)
     return Linear(
         format=stored,
-        norm=norm and random_norm(norm, columns, dtype, device),
+        norm=norm,
         **{name: tensor.to(device) for name, tensor in tensors.items()},
         **form,
     )

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardwright.checkpoints.safetensors import Stream
+from shardwright.exporting.limits import is_packed_in_words
 from shardwright.formats.dequantize import pack
 from shardwright.formats.floats import Array, to_float32
 from shardwright.formats.weights import WeightFormat
@@ -32,10 +33,6 @@ def quantization_config(
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": floats if has_head else [*floats, HEAD],
     }
-
-
-def is_packed_in_words(format: WeightFormat) -> bool:
-    return format.element in ("int4", "int8") and not format.activations
 
 
 def streams(ours: Sequence[Stream], format: WeightFormat) -> list[Stream]:

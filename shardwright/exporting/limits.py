@@ -1,10 +1,14 @@
 """What compressed-tensors cannot express, known from the config alone."""
 
-from shardwright.exporting.compressed_tensors import is_packed_in_words
+from shardwright.formats.weights import WeightFormat
 from shardwright.models.families.registry import family_of
 from shardwright.models.scheme import Scheme
 from shardwright.models.spec import ModelSpec
 from shardwright.system.errors import ShardwrightError
+
+
+def is_packed_in_words(format: WeightFormat) -> bool:
+    return format.element in ("int4", "int8") and not format.activations
 
 
 def check(spec: ModelSpec, scheme: Scheme) -> None:
