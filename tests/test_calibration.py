@@ -19,7 +19,7 @@ from shardwright.planning import calibration
 from shardwright.validation.samples import DEFAULT_TEXT
 
 WEIGHTS = Path("model/model.safetensors")
-CHECKED = (*CALIBRATION, "until=validate", "validate.window=64")
+CHECKED = (*CALIBRATION, "until=validate", "validate.window=64", "validate.max_length=128")
 
 
 def kl(shop, *words):

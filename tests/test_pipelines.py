@@ -116,7 +116,13 @@ def test_a_rank_that_raises(run, real):
 @pytest.mark.parametrize("victim", ["rank", "parent", "interrupt"])
 def test_a_killed_run_resumes_and_leaves_no_process(run, real, victim):
     Path("hold").touch()
-    parent = subprocess.Popen(real.command_line("config.yml"), stderr=subprocess.PIPE, text=True)
+    parent = subprocess.Popen(
+        real.command_line("config.yml"),
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job ignores SIGINT, and its children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     wait_until(
         lambda: Path("holding").exists() and list(Path().glob("store/second/*/journal/rank-0"))
     )
