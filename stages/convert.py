@@ -1,6 +1,8 @@
 """Read the config and the headers, and convert the tokenizer. No weight is copied."""
 
+import contextlib
 import gc
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
@@ -45,7 +47,7 @@ def run(context: Context, adapter: str | None = None, **corrections: Any) -> dic
             {name: one.folder / name for name in one.extras} for one in (source, adapter_files)
         )
         folder, extras = context.scratch, tokenizer_files.overlay(context.scratch, *paths)
-    with conversion.torch_hidden():
+    with conversion.torch_hidden(), _collector_paused():
         converted = conversion.convert(
             folder,
             extras,
@@ -73,3 +75,13 @@ def run(context: Context, adapter: str | None = None, **corrections: Any) -> dic
         metrics["adapter"] = {"name": adapter_files.name, "revision": adapter_files.revision}
         metrics["notes"].insert(0, f"Merged the adapter {adapter_files.name}.")
     return metrics
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing transformers makes many objects and frees none."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -21,6 +21,7 @@ from shardwright.tokenization.reply_grammar import reply_grammar
 from shardwright.tokenization.reply_parser import ReplyFormat
 from shardwright.tokenization.spec import TokenizerSpec
 from shardwright.tokenization.tokenizer import Tokenizer
+from shardwright.tokenization.tool_prompts import tool_template
 from shardwright.tokenization.tools import read_tools
 
 SEARCH = {
@@ -302,3 +303,17 @@ def test_template_switches_and_refusals():
     }.items():
         with pytest.raises(ShardwrightError, match=message):
             render(**fields)
+
+
+@pytest.mark.parametrize("written", ["c.function.name", "c.function | tojson"])
+def test_a_template_with_calls_of_its_own_gets_the_history_as_given(written):
+    calls = "{% for c in m.tool_calls or [] %}[call {{ " + written + " }}]{% endfor %}"
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}" + calls + "{% endfor %}"
+    call = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "When?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "content": "Noon"},
+    ]
+    spec = TokenizerSpec(chat_templates={"default": template})
+    assert tool_template(spec).adapt(messages, []) == (messages, {})

@@ -1,5 +1,7 @@
 """The entry point: it picks the verb, and turns a user's mistake into a message."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -37,6 +39,7 @@ Ready recipes: {recipes}
 def main() -> NoReturn:
     arguments = sys.argv[1:]
     verb = arguments.pop(0) if arguments and arguments[0] in VERBS else "run"
+    atexit.register(gc.freeze)  # so that the exit does not search every object for cycles
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if verb in ("run", "plan") and ({"-h", "--help"} & set(arguments) or not sys.argv[1:]):

@@ -121,9 +121,10 @@ def _try_template(template: str, special_tokens: tuple[tuple[str, str], ...]) ->
     ]
     parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
 
-    def writes(text: str, candidate: ToolTemplate, count: int) -> bool:
+    def writes(text: str, candidate: ToolTemplate, count: int, listed: bool = True) -> bool:
         try:
-            given = candidate.adapt(messages[:count], [Tool("a_tool", "a", parameters)])
+            tools = [Tool("a_tool", "a", parameters)] if listed else []
+            given = candidate.adapt(messages[:count], tools)
             return text in chat.render(spec, *given)
         except ShardwrightError:
             return False
@@ -134,7 +135,9 @@ def _try_template(template: str, special_tokens: tuple[tuple[str, str], ...]) ->
         found = candidate
     forms = replace(found, takes_calls="objects"), replace(found, takes_calls="strings")
     taken = [candidate for candidate in forms if writes("an_argument", candidate, 2)]
-    if format is None and len(taken) == len(forms):
+    # One that writes a call without its arguments has chosen to.
+    only_names = not taken and all(writes("a_tool", form, 2, listed=False) for form in forms)
+    if format is None and (len(taken) == len(forms) or only_names):
         return replace(found, verbatim=True)
     found = taken[0] if taken else found
     # A template that knows no calls may write any role, but its model never saw this one.
